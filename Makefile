@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint chaos failover generate
+
+demo: .venv/installed  ## An agent fixes a test and outlives its runner.
+	$(BIN)/tenure demo
+
+test: .venv/installed  ## All tests, on real Postgres, gRPC and processes.
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(BIN)/python scripts/generate.py $$fresh \
+		&& diff -r -x __pycache__ gen/python $$fresh
+
+chaos: .venv/installed  ## The soak. SEED and FAULTS choose the run.
+	$(BIN)/python -m tests.chaos --seed $(or $(SEED),1) --faults $(or $(FAULTS),300)
+
+failover: .venv/installed  ## Times takeovers.
+	$(BIN)/python -m tests.benchmarks.failover
+
+generate: .venv/installed-lint  ## Writes gen/ from proto/.
+	$(BIN)/python scripts/generate.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+.venv/installed-lint: .venv/installed
+	$(INSTALL) --editable '.[test,lint]'
+	touch $@
