@@ -1,0 +1,56 @@
+"""What each call of a client adds to the log, given the session as it stands."""
+
+from operator import attrgetter
+
+from tenure import v1 as pb
+from tenure.core import limits
+from tenure.core.errors import TenureError
+from tenure.core.ids import new_id
+from tenure.core.summary import ACTIVE, STOPPED, status_event
+
+
+def admit(session: pb.Session, prompt: pb.Input, *, wake: bool) -> list[pb.Event]:
+    if session.inbox_size >= limits.INBOX_INPUTS:
+        raise TenureError(
+            pb.ERROR_REASON_INBOX_FULL,
+            f"the inbox of {session.id} is full: it holds {limits.INBOX_INPUTS} inputs",
+        )
+    admitted = pb.Event(input_admitted=pb.InputAdmitted(input=prompt, wake=wake))
+    if wake and session.status in STOPPED:
+        return [admitted, status_event(pb.STATUS_BUSY)]
+    return [admitted]
+
+
+def same_content(first: pb.Input, repeat: pb.Input) -> bool:
+    fields = attrgetter("text", "delivery", "auto_approve")
+    return fields(first) == fields(repeat)
+
+
+def resume(session: pb.Session) -> list[pb.Event]:
+    requested = pb.Event(resume_requested=pb.ResumeRequested())
+    if session.status in STOPPED:
+        return [requested, status_event(pb.STATUS_BUSY)]
+    # Asked during an interrupt's clean-up, it takes effect after that.
+    return [requested] if session.interrupt_requested else []
+
+
+def interrupt(session: pb.Session) -> list[pb.Event]:
+    if session.status in STOPPED or (session.interrupt_requested and not session.wake_pending):
+        return []
+    return [pb.Event(interrupt_requested=pb.InterruptRequested())]
+
+
+def answer_approval(session: pb.Session, answer: pb.ApprovalAnswered) -> list[pb.Event]:
+    if not any(approval.id == answer.approval_id for approval in session.approvals):
+        raise TenureError(
+            pb.ERROR_REASON_APPROVAL_NOT_OPEN,
+            f"session {session.id} has no open approval {answer.approval_id!r}",
+        )
+    answered = pb.Event(approval_answered=answer)
+    return [answered] if session.status in ACTIVE else [answered, status_event(pb.STATUS_BUSY)]
+
+
+def switch_model(session: pb.Session, model: str) -> list[pb.Event]:
+    if model == session.model:
+        return []
+    return [pb.Event(model_switched=pb.ModelSwitched(message_id=new_id("msg"), model=model))]

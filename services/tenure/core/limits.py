@@ -1,0 +1,42 @@
+"""Every stated limit. Together they keep each response below gRPC's default of 4 MiB."""
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError, bad_request
+
+KIB = 1024
+MIB = 1024 * KIB
+
+PROMPT_BYTES = MIB
+INBOX_INPUTS = 1000
+DENIAL_REASON_BYTES = 16 * KIB
+MODEL_NAME_LENGTH = 256
+
+ANSWER_BYTES = 2 * MIB
+ANSWER_CALLS = 512
+PARALLEL_CALLS = 8
+
+SHOWN_OUTPUT_BYTES = 50 * KIB
+SHOWN_OUTPUT_LINES = 2000
+STORED_OUTPUT_BYTES = 32 * MIB
+
+# A page or a frame ends with the item that takes it past this size.
+PAGE_BYTES = MIB
+PAGE_ITEMS = 1000
+DEFAULT_PAGE_ITEMS = 100
+FOLLOWS_PER_STREAM = 10_000
+
+
+def check_prompt(text: str) -> None:
+    if not text.strip():
+        raise bad_request("the prompt is empty")
+    if len(text.encode()) > PROMPT_BYTES:
+        raise TenureError(
+            pb.ERROR_REASON_PROMPT_TOO_LARGE,
+            "the prompt is over the limit of 1 MiB; put the text in a file and name that instead",
+        )
+
+
+def page_items(requested: int) -> int:
+    if requested < 0:
+        raise bad_request("page_size must not be negative")
+    return min(requested or DEFAULT_PAGE_ITEMS, PAGE_ITEMS)

@@ -1,0 +1,32 @@
+"""What Tenure itself says to the model."""
+
+CONTINUE = "continue"
+
+SYSTEM_PROMPT = """\
+You are a software agent. You work in a directory, with tools to read, search, edit and run what \
+is in it. Look before you change anything, make the smallest change that does the job, and check \
+it. Make independent tool calls together. If a call is denied, do not reach for the same thing by \
+another way. When you are done, say briefly what you did and what is left."""
+
+GO_ON = "Go on from where you stopped. Do not repeat what you have already said."
+STEP_LIMIT = (
+    "You have reached the step limit, and tools are now disabled. "
+    "Say what you have done, what is left, and what should happen next."
+)
+ANSWER_CUT = "The process running this session was lost while you answered, and so was that answer."
+CALLS_CUT = (
+    "The process running this session was lost during your last tool calls. "
+    "Their results say which of them have an unknown outcome."
+)
+
+OUTCOME_UNKNOWN = (
+    "Outcome unknown: the process running this call was lost after the call had started. It may "
+    "have had all, some or none of its effects, and was not run again. Check before you repeat it."
+)
+INTERRUPTED = "The user interrupted this call while it ran. It may have had some of its effects."
+SHUT_DOWN = (
+    "This call was stopped while it ran, because its runner shut down. "
+    "It may have had some of its effects."
+)
+NOT_RUN = "The session was interrupted or failed before this call ran."
+DENIED = "The user denied this call."

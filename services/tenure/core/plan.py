@@ -1,0 +1,203 @@
+"""What an execution does next: the whole turn loop, as one function of the state.
+
+A step's events are committed first, and only then does it act. If the log has grown meanwhile,
+the commit is refused and the step is planned again. So each step is chosen with the whole log in
+view: no steer, interrupt or late prompt can slip past one.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tenure import v1 as pb
+from tenure.core import notes
+from tenure.core.calls import Intent, call_failed, schedule
+from tenure.core.history import History, is_spoken
+from tenure.core.ids import new_id
+from tenure.core.phases import Phase
+from tenure.core.summary import ACTIVE, status_event
+
+
+@dataclass(slots=True)
+class Situation:
+    """What an execution knows that the log does not."""
+
+    running: Collection[str]  # The ids of the answer or the calls in flight.
+    intent_of: Callable[[pb.ToolCall], Intent]
+    max_steps: int
+    now_ms: int
+    recovery_input_id: str = ""
+    draining: bool = False
+    attached: bool = True
+
+
+@dataclass(slots=True)
+class Ask:
+    """Begin a turn."""
+
+    events: list[pb.Event]
+    step: int
+    attempt: int
+    wrap_up: bool
+    traceparent: str
+
+
+@dataclass(slots=True)
+class Work:
+    """Commit, start calls, and plan again."""
+
+    events: list[pb.Event]
+    phase: Phase
+    calls: Sequence[pb.ToolCall] = ()
+
+
+@dataclass(slots=True)
+class Wait:
+    """Wait for what runs, for news, or until a time."""
+
+    phase: Phase
+    until_ms: int | None = None
+
+
+@dataclass(slots=True)
+class Leave:
+    """Commit and release. If the session is still active, another execution follows."""
+
+    events: list[pb.Event]
+    phase: Phase = pb.PHASE_SAFE
+
+
+Step = Ask | Work | Wait | Leave
+
+
+def next_step(session: pb.Session, history: History, situation: Situation) -> Step:
+    if session.interrupt_requested:
+        return Wait(pb.PHASE_CANCELLING) if situation.running else clean_up(session, history)
+    if session.status not in ACTIVE:
+        return Leave([])
+    if not situation.running and (settling := _take_over(history, situation.recovery_input_id)):
+        return settling
+    if history.in_turn:
+        return _within_turn(history, situation)
+    if history.failed_answer and (pause := _after_failure(session, history, situation)):
+        return pause
+    return _between_turns(session, history, situation)
+
+
+def needs_recovery(history: History, recovery_input_id: str) -> bool:
+    return history.turn_owed and all(m.id != recovery_input_id for m in history.messages)
+
+
+def clean_up(session: pb.Session, history: History) -> Leave:
+    """End an interrupt. A prompt that came after it starts the session again."""
+    events = [*_close(history, unstarted=True), status_event(pb.STATUS_INTERRUPTED)]
+    if session.wake_pending:
+        events.append(status_event(pb.STATUS_BUSY))
+    return Leave(events, pb.PHASE_CANCELLED)
+
+
+def fail(session: pb.Session, history: History, error: pb.Failure) -> Leave:
+    if session.interrupt_requested:
+        return clean_up(session, history)
+    return Leave([*_close(history, unstarted=True), status_event(pb.STATUS_FAILED, error)])
+
+
+def _close(history: History, *, unstarted: bool) -> list[pb.Event]:
+    """End what is open while nothing runs. Calls that never started may be left to run."""
+    events = []
+    if history.open_answer:
+        ended = pb.AnswerEnded(message_id=history.open_answer.id, finish=pb.FINISH_ABANDONED)
+        events.append(pb.Event(answer_ended=ended))
+    for call in history.open_calls.values():
+        if call.state == pb.TOOL_STATE_RUNNING:
+            events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
+        elif unstarted:
+            events.append(call_failed(call, notes.NOT_RUN))
+    return events
+
+
+def _take_over(history: History, recovery_input_id: str) -> Work | None:
+    """Settle what an earlier execution left open and, in recovery, tell the model to continue."""
+    events = _close(history, unstarted=not history.turn_owed)
+    calls_left = len(history.open_calls) > sum(event.HasField("tool_ended") for event in events)
+    if recovery_input_id not in ("", history.last_input.id):
+        if history.in_turn:
+            events.append(_synthetic(notes.CALLS_CUT if history.open_calls else notes.ANSWER_CUT))
+        continuation = pb.Input(
+            id=recovery_input_id,
+            text=notes.CONTINUE,
+            delivery=pb.DELIVERY_STEER,
+            traceparent=history.last_input.traceparent,
+        )
+        events.append(pb.Event(input_admitted=pb.InputAdmitted(input=continuation)))
+        events.append(_promoted(continuation))
+    return Work(events, pb.PHASE_UNKNOWN if calls_left else pb.PHASE_CONTINUE) if events else None
+
+
+def _within_turn(history: History, situation: Situation) -> Step:
+    if situation.draining and not situation.running:
+        return Leave([])  # Calls that have not started can run anywhere.
+    if history.open_answer or situation.draining or not situation.attached:
+        return Wait(pb.PHASE_UNKNOWN)
+    events, calls = schedule(history, situation.running, situation.intent_of)
+    if events or calls:
+        return Work(events, pb.PHASE_UNKNOWN, calls)
+    return Wait(pb.PHASE_UNKNOWN) if situation.running else Leave([status_event(pb.STATUS_WAITING)])
+
+
+def _after_failure(session: pb.Session, history: History, situation: Situation) -> Step | None:
+    failed = history.failed_answer
+    assert failed is not None
+    if not failed.HasField("retry"):
+        return fail(session, history, failed.error)
+    if session.retry != failed.retry:
+        retrying = status_event(pb.STATUS_RETRYING, failed.error, failed.retry)
+        return Work([retrying], pb.PHASE_CONTINUE)
+    due_ms = failed.retry.next_time.ToMilliseconds()
+    if situation.now_ms < due_ms and not situation.draining:
+        return Wait(pb.PHASE_CONTINUE, due_ms)
+    return None
+
+
+def _between_turns(session: pb.Session, history: History, situation: Situation) -> Step:
+    inputs = history.waiting(pb.DELIVERY_STEER)
+    if not inputs and not history.turn_owed:
+        inputs = history.waiting(pb.DELIVERY_QUEUE)[:1]
+    if not (inputs or history.turn_owed or session.wake_pending):
+        return Leave([status_event(pb.STATUS_IDLE)])
+    if situation.draining:
+        return Leave([])
+    if inputs and situation.recovery_input_id:
+        if history.step:
+            return Leave([])  # The inbox gets an ordinary execution.
+        inputs = []
+    return _ask(session, history, inputs, situation.max_steps)
+
+
+def _ask(session: pb.Session, history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
+    events = [] if session.status == pb.STATUS_BUSY else [status_event(pb.STATUS_BUSY)]
+    events += map(_promoted, inputs)
+    retry = history.failed_answer
+    step = 1 if inputs else max(1, history.step + (retry is None))
+    wrap_up = step >= max_steps
+    if wrap_up and (inputs or step > history.step):
+        events.append(_synthetic(notes.STEP_LIMIT))
+    elif not inputs and _model_spoke_last(history):
+        events.append(_synthetic(notes.GO_ON))
+    traceparent = (inputs[-1] if inputs else history.last_input).traceparent
+    return Ask(events, step, retry.retry.attempt if retry else 1, wrap_up, traceparent)
+
+
+def _model_spoke_last(history: History) -> bool:
+    """Whether a request would give the model nothing to answer, which providers refuse."""
+    last = next(filter(is_spoken, reversed(history.messages)), None)
+    if last is None:
+        return True
+    return last.HasField("assistant") and not any(p.HasField("tool") for p in last.assistant.parts)
+
+
+def _promoted(promoted: pb.Input) -> pb.Event:
+    return pb.Event(input_promoted=pb.InputPromoted(input_id=promoted.id))
+
+
+def _synthetic(text: str) -> pb.Event:
+    return pb.Event(synthetic_added=pb.SyntheticAdded(message_id=new_id("msg"), text=text))
