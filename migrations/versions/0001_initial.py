@@ -1,0 +1,133 @@
+"""Sessions, their logs and inboxes, leases, runners and tokens."""
+
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+TABLES = """
+-- A session's row is its lock: whoever changes its log, inbox or lease locks this row first.
+create table session (
+    id                text collate "C" primary key,
+    project           text not null,
+    workspace         text not null,
+    directory         text not null,
+    status            text not null default 'idle'
+        check (status in ('idle', 'busy', 'retrying', 'waiting', 'interrupted', 'failed')),
+    last_seq          bigint not null default -1,
+    -- A `Session` message, and the last event of the commit that wrote it.
+    summary           bytea not null default '',
+    summary_seq       bigint not null default -1,
+    -- Work is owed and no execution holds the session. Placement scans for this.
+    turn_owed         boolean not null default false,
+    -- Leases granted since the session last finished a turn.
+    wake_attempts     bigint not null default 0
+        check (wake_attempts between 0 and 9007199254740991),
+    input_tokens      bigint not null default 0,
+    output_tokens     bigint not null default 0,
+    cache_read_tokens bigint not null default 0,
+    reasoning_tokens  bigint not null default 0,
+    time_created      timestamptz not null default now(),
+    time_updated      timestamptz not null default now()
+) with (fillfactor = 70);
+create index session_recent on session (project, time_updated, id);
+create index session_recent_in_directory on session (project, md5(directory), time_updated, id);
+create index session_owed on session (workspace, wake_attempts, time_updated) where turn_owed;
+create index session_rewoken on session (wake_attempts) where wake_attempts > 1;
+
+-- `data` is an `Event` message without the fields that have columns.
+create table session_event (
+    seq        bigint not null,
+    time       timestamptz not null default now(),
+    id         uuid not null,
+    session_id text collate "C" not null references session on delete cascade,
+    type       text not null,
+    trace_id   bytea,
+    data       bytea not null,
+    primary key (session_id, seq)
+);
+
+-- Bytes that events refer to by their SHA-256. Uncompressed, so that a slice is cheap to read.
+create table session_content (
+    session_id text collate "C" not null references session on delete cascade,
+    hash       bytea not null,
+    data       bytea not null,
+    primary key (session_id, hash)
+);
+alter table session_content alter data set storage external;
+
+create table session_input (
+    session_id   text collate "C" not null references session on delete cascade,
+    id           text collate "C" not null,
+    delivery     text not null check (delivery in ('steer', 'queue')),
+    admitted_seq bigint not null,
+    promoted_seq bigint,
+    -- The input asked for a run, and neither its promotion, an interrupt nor a failure has come.
+    wake_pending boolean not null default false,
+    primary key (session_id, id)
+);
+create index session_input_wake on session_input (wake_pending, promoted_seq, session_id);
+
+create table session_execution (
+    id                   text collate "C" primary key,
+    session_id           text collate "C" not null unique references session on delete cascade,
+    owner_id             text collate "C" not null,
+    phase                text not null default 'ready'
+        check (phase in ('ready', 'unknown', 'continue', 'safe', 'cancelling', 'cancelled')),
+    assistant_message_id text,
+    assistant_seq        bigint not null default -1,
+    time_created         timestamptz not null default now(),
+    expires_at           timestamptz not null,
+    recovery_error       text
+) with (fillfactor = 50);
+create index session_execution_owner on session_execution (owner_id);
+create index session_execution_scan
+    on session_execution (recovery_error, expires_at, time_created, id);
+
+-- What a lost execution left. It stays until a successor's first commit.
+create table session_recovery (
+    execution_id            text collate "C" primary key,
+    session_id              text collate "C" not null unique references session on delete cascade,
+    assistant_message_id    text,
+    continuation_message_id text not null unique,
+    phase                   text not null check (phase in ('ready', 'unknown', 'continue')),
+    wake_pending            boolean not null default true,
+    wake_attempts           bigint not null default 0
+        check (wake_attempts between 0 and 9007199254740991),
+    recovery_error          text,
+    time_created            timestamptz not null default now()
+);
+create index session_recovery_scan
+    on session_recovery (wake_pending, recovery_error, wake_attempts, time_created, execution_id);
+
+create table runner (
+    id             text collate "C" primary key,
+    workspace      text not null,
+    address        text not null,
+    capacity       integer not null,
+    attachment     bigint not null,
+    -- Its last heartbeat. A silent runner gets no new lease.
+    heard_at       timestamptz not null,
+    -- A replica vouches for its stream until then. After that, its leases are revoked.
+    attached_until timestamptz not null
+);
+
+create table token (
+    hash         bytea primary key,
+    role         text not null check (role in ('client', 'service')),
+    project      text not null,
+    time_created timestamptz not null default now()
+);
+
+create view session_lease as
+select e.session_id, e.id as execution_id, e.owner_id, runner.address as owner_address, e.phase,
+       case when r.phase <> 'ready' then r.continuation_message_id end as recovery_input_id,
+       e.expires_at
+from session_execution e
+left join runner on runner.id = e.owner_id
+left join session_recovery r using (session_id);
+"""
+
+
+def upgrade() -> None:
+    op.execute(TABLES)

@@ -1,0 +1,195 @@
+"""The one write to a log: fenced, atomic, safe to repeat, and shared by concurrent sessions."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+import psycopg
+
+from tenure import v1 as pb
+from tenure.concurrency import Batcher
+from tenure.core import limits, phases
+from tenure.core.errors import session_not_found
+from tenure.core.summary import status_name, summarize
+from tenure.store.database import Database, Row, jsonb
+
+# A larger commit goes by itself, so that no other session waits for it.
+GROUPED_BYTES = 256 * limits.KIB
+
+AFTER_PHASES = {
+    phase: [name for source, name in phases.NAMES.items() if phases.may_enter(phase, source=source)]
+    for phase in phases.RULES
+}
+
+
+class Refusal(StrEnum):
+    """Why a commit changed nothing. `routines/append.sql` explains each."""
+
+    STALE = "stale"
+    FENCED = "fenced"
+    DUPLICATE = "duplicate"
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    execution_id: str
+    owner_id: str
+
+
+class Commit:
+    """Events, and the session as their writer saw it.
+
+    An execution has a claim, and its commit goes through only if it has seen the whole log. A
+    client's call has none, and need only have seen the summary: turns do not get in its way.
+    """
+
+    def __init__(
+        self,
+        seen: pb.Session,
+        events: Sequence[pb.Event],
+        *,
+        claim: Claim | None = None,
+        phase: phases.Phase | None = None,
+        contents: Sequence[bytes] = (),
+        finishes_turn: bool = False,
+    ) -> None:
+        self.seen, self.events, self.claim, self.phase = seen, events, claim, phase
+        self.contents, self.finishes_turn = contents, finishes_turn
+        self.after = summarize(seen, events)
+        self.bodies = [_body(event) for event in events]
+        self.size = sum(map(len, self.bodies)) + sum(map(len, contents))
+        # Minted once, so that a repeat of this commit can be told from a new one.
+        self.event_ids = [secrets.token_hex(16) for _ in events]
+
+
+class Appender:
+    def __init__(
+        self, database: Database, announce: Callable[[Sequence[pb.Event]], None] | None = None
+    ) -> None:
+        self._database = database
+        self._announce = announce
+        self._grouped = Batcher(self._write)
+
+    async def append(self, commit: Commit) -> pb.Session | Refusal:
+        """Return the session after the commit. Its events then have their place and time."""
+        if commit.size <= GROUPED_BYTES:
+            outcome, final_seq, time = await self._grouped(commit)
+        else:
+            [(outcome, final_seq, time)] = await self._call([commit])
+        if outcome == "missing":
+            raise session_not_found(commit.seen.id)
+        if outcome != "committed":
+            return Refusal(outcome)
+        _stamp(commit, final_seq, time)
+        if self._announce and commit.events:
+            self._announce(commit.events)
+        return commit.after
+
+    async def _write(self, commits: list[Commit]) -> Sequence[Row | BaseException]:
+        try:
+            return await self._call(commits)
+        except psycopg.Error as error:
+            if len(commits) == 1:
+                return [error]
+            # Postgres refused something in the group. Only the commit at fault may fail.
+            return [(await self._write([commit]))[0] for commit in commits]
+
+    async def _call(self, commits: list[Commit]) -> list[Row]:
+        order = sorted(range(len(commits)), key=lambda index: commits[index].seen.id)
+        payload = bytearray()
+        described = [_describe(commits[index], payload) for index in order]
+        rows = await self._database.fetch(
+            "select * from tenure_append(%b, %b)", (jsonb(described), payload)
+        )
+        return [row for _, row in sorted(zip(order, rows, strict=True))]
+
+
+def _body(event: pb.Event) -> bytes:
+    trace_id, event.trace_id = event.trace_id, ""  # It has a column.
+    body = event.SerializeToString()
+    event.trace_id = trace_id
+    return body
+
+
+def _stamp(commit: Commit, final_seq: int, time: datetime) -> None:
+    session = commit.after
+    session.last_seq = final_seq
+    session.update_time.FromDatetime(time)
+    if not session.HasField("create_time"):
+        session.create_time.CopyFrom(session.update_time)
+    first_seq = final_seq - len(commit.events) + 1
+    for index, event in enumerate(commit.events):
+        event.id, event.session_id = commit.event_ids[index], session.id
+        event.seq = first_seq + index
+        event.time.CopyFrom(session.update_time)
+
+
+def _describe(commit: Commit, payload: bytearray) -> dict[str, Any]:
+    """The commit as `tenure_append` takes it. Its bytes go to the end of `payload`."""
+
+    def put(data: bytes) -> dict[str, Any]:
+        payload.extend(data)
+        return {"start": len(payload) - len(data) + 1, "size": len(data)}
+
+    releases = commit.phase in phases.FINAL
+    row: dict[str, Any] = {
+        "session_id": commit.seen.id,
+        "seen_seq": commit.seen.last_seq,
+        "sees_all": releases or commit.claim is not None,
+        "releases": releases,
+        "finishes_turn": commit.finishes_turn,
+        "status": status_name(commit.after.status),
+        "usage": [0, 0, 0, 0],
+        "events": [],
+    }
+    if commit.phase is not None:
+        row["phase"], row["after_phases"] = phases.NAMES[commit.phase], AFTER_PHASES[commit.phase]
+    if commit.claim:
+        row["execution_id"], row["owner_id"] = commit.claim.execution_id, commit.claim.owner_id
+    if commit.claim is None or commit.after != commit.seen:
+        row["summary"] = put(commit.after.SerializeToString())
+    if commit.contents:
+        row["contents"] = [put(content) for content in commit.contents]
+    for index, event in enumerate(commit.events):
+        nth, kind = index + 1, event.WhichOneof("body")
+        envelope = {"id": commit.event_ids[index], "type": kind, "trace_id": event.trace_id or None}
+        row["events"].append(put(commit.bodies[index]) | envelope | {"nth": nth})
+        _project(row, event, nth)
+    return row
+
+
+def _project(row: dict[str, Any], event: pb.Event, nth: int) -> None:
+    """Add what the commit's `nth` event changes in the tables beside the log."""
+    match event.WhichOneof("body"):
+        case "turn_started":
+            row["turn"] = {"id": event.turn_started.message_id, "nth": nth}
+        case "answer_ended":
+            usage = event.answer_ended.usage
+            row["usage"][0] += usage.input_tokens
+            row["usage"][1] += usage.output_tokens
+            row["usage"][2] += usage.cache_read_tokens
+            row["usage"][3] += usage.reasoning_tokens
+        case "session_created":
+            created = event.session_created
+            row["created"] = {
+                "project": created.project,
+                "workspace": created.workspace,
+                "directory": created.directory,
+            }
+        case "input_admitted":
+            admitted = event.input_admitted
+            row["admitted"] = {
+                "id": admitted.input.id,
+                "delivery": "queue" if admitted.input.delivery == pb.DELIVERY_QUEUE else "steer",
+                "wake": admitted.wake,
+                "nth": nth,
+            }
+        case "input_promoted":
+            row.setdefault("promoted", []).append({"id": event.input_promoted.input_id, "nth": nth})
+        case "interrupt_requested":
+            row["clears_wakes"] = True
+        case "status_changed" if event.status_changed.status == pb.STATUS_FAILED:
+            row["clears_wakes"] = True

@@ -1,0 +1,98 @@
+"""The connection pool, and the one place that rides out a lost connection."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, LiteralString
+
+import orjson
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.json import Jsonb
+from psycopg_pool import AsyncConnectionPool
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.core.text import one_line
+
+Row = tuple[Any, ...]
+Parameters = Sequence[object] | Mapping[str, object]
+
+PATIENCE_S = 5
+RETRY_PAUSE_S = 0.05
+# Without these, a connection that was cut in silence would hang for minutes.
+CONNECTION_DEFAULTS = {
+    "application_name": "tenure",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+}
+# Lost connections, deadlocks and shutdowns: a new try may go through.
+TRANSIENT_STATES = ("08", "40", "57P")
+
+# It reports each connection that a restart of Postgres broke. The caller's error says enough.
+logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
+
+
+def jsonb(value: object) -> Jsonb:
+    return Jsonb(value, dumps=orjson.dumps)
+
+
+def connection_settings(url: str) -> dict[str, Any]:
+    try:
+        return CONNECTION_DEFAULTS | conninfo_to_dict(url)
+    except psycopg.ProgrammingError:  # Its message may quote the password.
+        message = "TENURE_DATABASE_URL is not a URL like postgresql://user:password@host/database"
+        raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from None
+
+
+def unavailable(error: Exception) -> TenureError:
+    cause = one_line(str(error).partition("\n")[0], 300)
+    return TenureError(pb.ERROR_REASON_DATABASE_UNAVAILABLE, f"cannot reach the database: {cause}")
+
+
+class Database:
+    def __init__(self, pool: AsyncConnectionPool) -> None:
+        self._pool = pool
+        self.failures = 0
+
+    async def fetch(self, query: LiteralString, parameters: Parameters = ()) -> list[Row]:
+        """Run one statement as its own transaction.
+
+        If the connection dies it runs again, though it may have committed: every statement in
+        this package is safe to repeat.
+        """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + PATIENCE_S
+        while True:
+            try:
+                connection = await self._pool.getconn()
+                try:
+                    cursor = await connection.execute(query, parameters or None, binary=True)
+                    return await cursor.fetchall() if cursor.rownumber is not None else []
+                finally:
+                    await self._pool.putconn(connection)
+            except psycopg.OperationalError as error:
+                if error.sqlstate and not error.sqlstate.startswith(TRANSIENT_STATES):
+                    raise
+                self.failures += 1
+                if loop.time() > deadline:
+                    raise unavailable(error) from error
+                await asyncio.sleep(RETRY_PAUSE_S)
+
+
+@asynccontextmanager
+async def open_database(url: str, pool_size: int = 1) -> AsyncIterator[Database]:
+    async with AsyncConnectionPool(
+        kwargs=connection_settings(url) | {"autocommit": True},
+        min_size=min(pool_size, 3),
+        max_size=pool_size,
+        # The pool backs off for ever longer. Giving up early lets the next statement ask again.
+        timeout=0.5,
+        reconnect_timeout=0.5,
+        open=False,
+    ) as pool:
+        yield Database(pool)

@@ -1,0 +1,112 @@
+"""Granting, renewing and ending leases, by the database's clock."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from tenure import v1 as pb
+from tenure.core import phases
+from tenure.core.ids import new_id
+from tenure.core.placement import Candidate
+from tenure.store.database import Database, Row, jsonb
+
+PHASES_BY_NAME = {name: phase for phase, name in phases.NAMES.items()}
+
+# Only as many as the workspace's runners could hold, however long its backlog.
+CANDIDATES: Final = """
+select s.id, workspace, s.wake_attempts
+from (select workspace, sum(capacity) as places from runner group by workspace) as w,
+lateral (
+    select id, wake_attempts, time_updated from session
+    where turn_owed and session.workspace = w.workspace
+    order by wake_attempts, time_updated limit least(w.places, 1000)
+) as s
+order by s.wake_attempts, s.time_updated
+"""
+
+RENEW: Final = """
+update session_execution set expires_at = now() + %(lease_ms)s * interval '1 ms'
+where id = any(array(
+    select id from session_execution where owner_id = %(owner_id)s and expires_at > now()
+    order by session_id for no key update
+))
+returning id
+"""
+
+
+def decode_lease(row: Row) -> pb.Lease:
+    session_id, execution_id, owner_id, owner_address, phase, recovery_input_id, expires_at = row
+    return pb.Lease(
+        session_id=session_id,
+        execution_id=execution_id,
+        owner_id=owner_id,
+        owner_address=owner_address,
+        phase=PHASES_BY_NAME[phase],
+        recovery_input_id=recovery_input_id,
+        expire_time=expires_at,
+    )
+
+
+class Leases:
+    def __init__(self, database: Database, lease_ms: int) -> None:
+        self._database = database
+        self.lease_ms = lease_ms
+
+    async def candidates(self) -> list[Candidate]:
+        """Sessions that wait for a runner: the fewest attempts first, then the longest wait."""
+        return [Candidate(*row) for row in await self._database.fetch(CANDIDATES)]
+
+    async def grant(self, owners: Mapping[str, str]) -> list[pb.Lease]:
+        plan = [
+            {"nth": nth, "session_id": session, "owner_id": owner, "execution_id": new_id("exe")}
+            for nth, (session, owner) in enumerate(owners.items())
+        ]
+        rows = await self._database.fetch(
+            "select * from tenure_grant(%b, %s::int)", (jsonb(plan), self.lease_ms)
+        )
+        return list(map(decode_lease, rows))
+
+    async def renew(self, owner_id: str) -> list[str]:
+        rows = await self._database.fetch(RENEW, {"owner_id": owner_id, "lease_ms": self.lease_ms})
+        return [execution_id for (execution_id,) in rows]
+
+    async def end(self, execution_id: str, owner_id: str) -> bool:
+        rows = await self._database.fetch(
+            "update session_execution set expires_at = '2000-01-01'"
+            " where id = %s and owner_id = %s returning id",
+            (execution_id, owner_id),
+        )
+        return bool(rows)
+
+    async def reap(self) -> list[str]:
+        recovered = [phases.NAMES[phase] for phase in phases.RECOVERED]
+        rows = await self._database.fetch("select * from tenure_reap(%s::text[])", [recovered])
+        return [session_id for (session_id,) in rows]
+
+    async def give_up_recovery(self, session_id: str, error: str) -> None:
+        await self._database.fetch(
+            "update session_recovery set recovery_error = %s, wake_pending = false"
+            " where session_id = %s",
+            (error, session_id),
+        )
+
+    async def of_sessions(self, session_ids: list[str]) -> list[pb.Lease]:
+        rows = await self._database.fetch(
+            "select * from session_lease where session_id = any(%s)", [session_ids]
+        )
+        return list(map(decode_lease, rows))
+
+    async def needing_attention(self, owner_ids: list[str]) -> list[pb.Lease]:
+        """Leases whose owner may not have heard of them, or of their interrupt."""
+        rows = await self._database.fetch(
+            "select * from session_lease where owner_id = any(%s)"
+            " and phase in ('ready', 'cancelling') and expires_at > now()",
+            [owner_ids],
+        )
+        return list(map(decode_lease, rows))
+
+    async def page(self, after_session_id: str, items: int) -> list[pb.Lease]:
+        rows = await self._database.fetch(
+            "select * from session_lease where session_id > %s order by session_id limit %s",
+            (after_session_id, items),
+        )
+        return list(map(decode_lease, rows))

@@ -1,0 +1,65 @@
+"""Brings a database to this release's schema."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import psycopg
+
+import tenure
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.store.database import connection_settings, unavailable
+
+# A wheel has the folder inside the package; a checkout has it at its root.
+_PACKAGE = Path(tenure.__file__).parent
+MIGRATIONS = next(
+    path for path in (_PACKAGE / "migrations", _PACKAGE.parents[1] / "migrations") if path.is_dir()
+)
+
+
+def migrate(url: str) -> str:
+    """Return the revision that the database is now at. Safe to run twice at once.
+
+    A database that a newer release has migrated is left alone. Routines are installed with each
+    upgrade, so a change to one needs a revision, if only an empty one.
+    """
+    settings = connection_settings(url)
+    newest = max(path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/*.py"))
+    try:
+        with psycopg.connect(**settings) as connection:
+            if (revision := _revision(connection)) >= newest:
+                return revision
+            _upgrade(connection)
+    except psycopg.OperationalError as error:
+        raise unavailable(error) from error
+    except psycopg.ProgrammingError as error:
+        message = f"cannot migrate the database: {error.diag.message_primary}"
+        raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from error
+    return newest
+
+
+def _revision(connection: psycopg.Connection) -> str:
+    if connection.execute("select to_regclass('tenure_version')").fetchone() == (None,):
+        return ""
+    return str(connection.execute("select max(version_num) from tenure_version").fetchall()[0][0])
+
+
+def _upgrade(connection: psycopg.Connection) -> None:
+    # These take a second to import, and most starts have nothing to migrate.
+    import sqlalchemy
+    from alembic import command
+    from alembic.config import Config
+
+    engine = sqlalchemy.create_engine(
+        "postgresql+psycopg://", creator=lambda: connection, poolclass=sqlalchemy.StaticPool
+    )
+    try:
+        with engine.begin() as transaction:
+            connection.execute("select pg_advisory_xact_lock(hashtext('tenure_migrate'))")
+            config = Config(attributes={"connection": transaction})
+            config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+            command.upgrade(config, "head")
+            for routine in (files("tenure.store") / "routines").iterdir():
+                connection.execute(routine.read_bytes())
+    except sqlalchemy.exc.DBAPIError as error:
+        raise error.orig or error from None

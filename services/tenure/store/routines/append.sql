@@ -1,0 +1,133 @@
+-- The one way to add to a log. Takes any number of commits, sorted by session id so that rows lock
+-- in that order, and answers each with an outcome:
+--
+--   committed  now, or by an earlier call whose answer was lost
+--   stale      the log has grown in a way that matters to the writer, who must read it and rethink
+--   fenced     the writer's lease has ended
+--   duplicate  the input's id is taken
+--   missing    there is no such session
+--
+-- Events and contents give their bytes as a `start` and a `size` in `payload`.
+create or replace function tenure_append(commits jsonb, payload bytea)
+returns table (outcome text, final_seq bigint, commit_time timestamptz)
+language plpgsql set enable_seqscan = off as $$
+declare
+    c record;
+    s record;
+    active boolean;
+    revived boolean;
+    leased boolean;
+begin
+    for c in select * from jsonb_to_recordset(commits) as (
+        session_id text, seen_seq bigint, sees_all boolean, created jsonb,
+        execution_id text, owner_id text, phase text, after_phases text[], releases boolean,
+        events jsonb, contents jsonb, admitted jsonb, promoted jsonb, clears_wakes boolean,
+        status text, summary jsonb, usage bigint[], turn jsonb, finishes_turn boolean
+    ) loop
+        if c.created is not null then
+            insert into session (id, project, workspace, directory)
+            values (c.session_id, c.created->>'project', c.created->>'workspace',
+                    c.created->>'directory')
+            on conflict do nothing;
+        end if;
+
+        select last_seq, summary_seq, status, wake_attempts into s
+        from session where id = c.session_id for no key update;
+        if not found then
+            outcome := 'missing';
+            return next;
+            continue;
+        end if;
+
+        if c.seen_seq < (case when c.sees_all then s.last_seq else s.summary_seq end) then
+            select seq, time into final_seq, commit_time from session_event
+            where session_id = c.session_id and seq > c.seen_seq and id = (c.events->-1->>'id')::uuid;
+            outcome := case when found then 'committed' else 'stale' end;
+            return next;
+            continue;
+        end if;
+
+        if c.admitted is not null then
+            perform from session_input where session_id = c.session_id and id = c.admitted->>'id';
+            if found then
+                outcome := 'duplicate';
+                return next;
+                continue;
+            end if;
+        end if;
+
+        -- The fence. A writer without a claim may only ask for an interrupt, or end one.
+        update session_execution
+        set phase = coalesce(c.phase, phase),
+            assistant_message_id = coalesce(c.turn->>'id', assistant_message_id),
+            assistant_seq = coalesce(s.last_seq + (c.turn->>'nth')::int, assistant_seq)
+        where session_id = c.session_id
+          and (c.execution_id is null
+               or id = c.execution_id and owner_id = c.owner_id and expires_at > now()
+                  and phase = any(c.after_phases));
+        leased := found;
+        if c.execution_id is not null and not leased then
+            outcome := 'fenced';
+            return next;
+            continue;
+        end if;
+        if c.releases then
+            delete from session_execution where session_id = c.session_id;
+            leased := false;
+        end if;
+
+        insert into session_event (session_id, seq, id, type, trace_id, data)
+        select c.session_id, s.last_seq + e.nth, e.id, e.type, decode(e.trace_id, 'hex'),
+               substring(payload from e.start for e.size)
+        from jsonb_to_recordset(c.events)
+            as e (nth int, id uuid, type text, trace_id text, start int, size int);
+
+        if c.contents is not null then
+            insert into session_content (session_id, hash, data)
+            select c.session_id, sha256(data), data
+            from jsonb_to_recordset(c.contents) as (start int, size int),
+                 substring(payload from start for size) as data
+            on conflict do nothing;
+        end if;
+        if c.admitted is not null then
+            insert into session_input (session_id, id, delivery, admitted_seq, wake_pending)
+            values (c.session_id, c.admitted->>'id', c.admitted->>'delivery',
+                    s.last_seq + (c.admitted->>'nth')::int, (c.admitted->>'wake')::boolean);
+        end if;
+        if c.promoted is not null then
+            update session_input set promoted_seq = s.last_seq + p.nth, wake_pending = false
+            from jsonb_to_recordset(c.promoted) as p (id text, nth int)
+            where session_id = c.session_id and session_input.id = p.id;
+        end if;
+        if c.clears_wakes then
+            update session_input set wake_pending = false
+            where session_id = c.session_id and promoted_seq is null and wake_pending;
+        end if;
+
+        active := c.status in ('busy', 'retrying');
+        revived := active and s.status not in ('busy', 'retrying');
+        if s.wake_attempts > 0 and (c.execution_id is not null or c.releases or revived) then
+            delete from session_recovery where session_id = c.session_id;
+        end if;
+
+        outcome := 'committed';
+        final_seq := s.last_seq + jsonb_array_length(c.events);
+        commit_time := now();
+        update session
+        set last_seq = final_seq,
+            turn_owed = active and not leased,
+            wake_attempts = case when c.finishes_turn or c.releases or revived
+                                 then 0 else wake_attempts end,
+            input_tokens = input_tokens + c.usage[1],
+            output_tokens = output_tokens + c.usage[2],
+            cache_read_tokens = cache_read_tokens + c.usage[3],
+            reasoning_tokens = reasoning_tokens + c.usage[4],
+            status = c.status,
+            summary = coalesce(substring(payload from (c.summary->>'start')::int
+                                                  for (c.summary->>'size')::int), summary),
+            summary_seq = case when c.summary is null then summary_seq else final_seq end,
+            time_updated = case when c.summary is null then time_updated else now() end
+        where id = c.session_id;
+        return next;
+    end loop;
+end $$;

@@ -1,0 +1,41 @@
+-- Grants the planned leases whose session is still owed a turn and whose runner still has room.
+-- What is passed over stays marked for the next scan.
+create or replace function tenure_grant(plan jsonb, lease_ms integer)
+returns setof session_lease
+language plpgsql set enable_seqscan = off as $$
+declare
+    granted text[];
+begin
+    -- One replica at a time, so that two cannot both fill a runner's last place.
+    perform pg_advisory_xact_lock(hashtext('tenure_grant'));
+
+    with planned as (
+        select p.*, row_number() over (partition by owner_id order by nth) as place
+        from jsonb_to_recordset(plan)
+            as p (nth int, session_id text, execution_id text, owner_id text)
+    ), room as materialized (
+        select id as owner_id,
+               capacity - (select count(*) from session_execution where owner_id = runner.id) as places
+        from runner where id in (select owner_id from planned)
+    ), locked as materialized (
+        select id from session
+        where turn_owed
+          and id = any(array(select session_id from planned join room using (owner_id)
+                             where place <= places))
+        order by id for no key update
+    ), woken as (
+        update session set turn_owed = false, wake_attempts = wake_attempts + 1
+        where id = any(array(select id from locked))
+        returning id as session_id
+    ), leased as (
+        insert into session_execution (id, session_id, owner_id, expires_at)
+        select execution_id, session_id, owner_id, now() + lease_ms * interval '1 ms'
+        from planned join woken using (session_id)
+        returning session_id
+    )
+    select array_agg(session_id) into granted from leased;
+
+    update session_recovery set wake_pending = false, wake_attempts = wake_attempts + 1
+    where session_id = any(granted);
+    return query select * from session_lease where session_id = any(granted);
+end $$;

@@ -1,0 +1,118 @@
+"""Reading and deleting sessions."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Final
+
+from tenure import v1 as pb
+from tenure.concurrency import Batcher
+from tenure.core import limits
+from tenure.core.errors import session_not_found
+from tenure.core.ids import check_name
+from tenure.store.database import Database, Row, jsonb
+from tenure.store.leases import decode_lease
+
+COLUMNS: Final = """
+    s.summary, s.last_seq, s.time_created, s.time_updated,
+    s.input_tokens, s.output_tokens, s.cache_read_tokens, s.reasoning_tokens, lease.*
+"""
+# The limit keeps the planner from joining the whole view before it looks for one session.
+WITH_LEASE: Final = (
+    "left join lateral (select * from session_lease where session_id = s.id limit 1) lease on true"
+)
+
+HEADS: Final = f"""
+select {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
+lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
+"""
+
+POSITIONS: Final = f"""
+select s.id, s.last_seq, coalesce(lease.owner_id, ''), coalesce(lease.owner_address, '')
+from jsonb_array_elements_text(%b) as want (id),
+lateral (select id, last_seq from session where id = want.id limit 1) s {WITH_LEASE}
+"""
+
+RECENT_FIRST: Final = "order by time_updated desc, id desc"
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """A session and its lease, as of one instant."""
+
+    session: pb.Session
+    lease: pb.Lease | None
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    last_seq: int
+    owner_id: str  # Empty, like the address, if there is no lease.
+    owner_address: str
+
+
+class Sessions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._heads = Batcher(self._read_heads)
+
+    async def head(self, session_id: str, project: str | None = None) -> Head:
+        """With a project, other projects' sessions do not exist."""
+        head = await self._heads(check_name("session_id", session_id))
+        if head is None or project not in (None, head.session.project):
+            raise session_not_found(session_id)
+        return head
+
+    async def positions(self, session_ids: list[str]) -> dict[str, Position]:
+        rows = await self._database.fetch(POSITIONS, [jsonb(session_ids)])
+        return {row[0]: Position(*row[1:]) for row in rows}
+
+    async def page(
+        self, project: str, directory: str, before: tuple[datetime, str], items: int
+    ) -> tuple[list[pb.Session], bool]:
+        """The sessions updated before `before`, and whether there are more."""
+        in_directory = "and md5(directory) = md5(%(directory)s)" if directory else ""
+        rows = await self._database.fetch(
+            f"""
+            select {COLUMNS}, more from (
+                select *, sum(length(summary)) over recent - length(summary) as before,
+                       lead(true, 1, false) over recent as more
+                from session
+                where project = %(project)s {in_directory}
+                  and (time_updated, id) < (%(time)s, %(id)s)
+                window recent as ({RECENT_FIRST} rows unbounded preceding)
+                {RECENT_FIRST} limit %(items)s
+            ) s {WITH_LEASE} where before < %(bytes)s {RECENT_FIRST}
+            """,
+            {
+                "project": project,
+                "directory": directory,
+                "time": before[0],
+                "id": before[1],
+                "items": items,
+                "bytes": limits.PAGE_BYTES,
+            },
+        )
+        return [_decode(row[:-1]).session for row in rows], bool(rows) and rows[-1][-1]
+
+    async def delete(self, session_id: str) -> None:
+        await self._database.fetch("delete from session where id = %s", [session_id])
+
+    async def _read_heads(self, session_ids: list[str]) -> list[Head | None]:
+        rows = await self._database.fetch(HEADS, [jsonb(list(set(session_ids)))])
+        heads = {head.session.id: head for head in map(_decode, rows)}
+        return [heads.get(session_id) for session_id in session_ids]
+
+
+def _decode(row: Row) -> Head:
+    summary, last_seq, created, updated = row[:4]
+    session = pb.Session.FromString(summary)
+    session.last_seq = last_seq
+    session.create_time.FromDatetime(created)
+    session.update_time.FromDatetime(updated)
+    usage = session.usage
+    usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.reasoning_tokens = row[
+        4:8
+    ]
+    lease = decode_lease(row[8:]) if row[8] else None
+    session.owner_id = lease.owner_id if lease else ""
+    return Head(session, lease)
