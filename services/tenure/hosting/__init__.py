@@ -1,0 +1,1 @@
+"""What every service shares: config, start-up, tokens, errors and telemetry."""

@@ -1,0 +1,200 @@
+"""The config documents: their keys, their defaults, and errors that name the file and the key."""
+
+import difflib
+import logging
+import os
+import stat
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, ValidationError
+
+from tenure import v1 as pb
+from tenure.core import ids, limits, notes
+from tenure.core.errors import TenureError
+
+MAX_FILE_BYTES = limits.MIB
+
+log = logging.getLogger(__name__)
+
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class ModelConfig(Table):
+    context: Annotated[int, Field(ge=1024)] | None = None
+    output: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+
+
+class ProviderConfig(Table):
+    protocol: Literal["chat"] = "chat"
+    base_url: HttpUrl
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    max_output_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    max_attempts: int = Field(default=6, ge=1)
+    first_event_timeout_s: Seconds = 300
+    idle_timeout_s: Seconds = 120
+    models: dict[str, ModelConfig] = {}
+
+
+class AgentConfig(Table):
+    prompt: str = notes.SYSTEM_PROMPT
+    max_steps: int = Field(default=500, ge=1)
+
+
+class Agents(Table):
+    default: AgentConfig = AgentConfig()
+
+
+class RunnerConfig(Table):
+    capacity: int = Field(default=2000, ge=1, le=1_000_000)
+    drain_s: Seconds = 20
+    roots: list[str] = []
+
+
+class OwnershipConfig(Table):
+    lease_ms: int = Field(default=30_000, ge=1000, le=3_600_000)
+
+
+class DatabaseConfig(Table):
+    pool_size: int = Field(default=8, ge=1)
+
+
+class Config(Table):
+    """`$TENURE_HOME/config.toml`."""
+
+    model: str | None = Field(default=None, pattern=r"^[^/]+/.+$")
+    workspace: str | None = Field(default=None, pattern=f"^{ids.NAME.pattern}$")
+    providers: dict[str, ProviderConfig] = {}
+    agents: Agents = Agents()
+    runner: RunnerConfig = RunnerConfig()
+    ownership: OwnershipConfig = OwnershipConfig()
+    database: DatabaseConfig = DatabaseConfig()
+
+    @property
+    def key_variables(self) -> set[str]:
+        named = {provider.api_key_env for provider in self.providers.values()}
+        return {name for name in named if name} | {known[1] for known in KNOWN_PROVIDERS}
+
+
+class DirectoryAgent(Table):
+    prompt: str | None = None
+
+
+class DirectoryAgents(Table):
+    default: DirectoryAgent = DirectoryAgent()
+
+
+class DirectoryConfig(Table):
+    """A session directory's `tenure.toml`. Anyone may have written it, so it can set little."""
+
+    agents: DirectoryAgents = DirectoryAgents()
+
+
+# Name, key variable and default model. A key alone is enough to begin with these.
+KNOWN_PROVIDERS = [
+    ("openai", "OPENAI_API_KEY", "gpt-5"),
+    ("anthropic", "ANTHROPIC_API_KEY", "claude-sonnet-4-5"),
+]
+
+
+def _known_providers(environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    return {
+        "openai": {
+            "base_url": environment.get("OPENAI_BASE_URL") or "https://api.openai.com/v1",
+            "api_key_env": "OPENAI_API_KEY",
+            "max_output_field": "max_completion_tokens",
+        },
+        "anthropic": {
+            "base_url": "https://api.anthropic.com/v1",
+            "api_key_env": "ANTHROPIC_API_KEY",
+        },
+    }
+
+
+def load_config(path: Path) -> Config:
+    document = _read(path)
+    providers = document.setdefault("providers", {})
+    if isinstance(providers, dict):
+        for name, known in _known_providers(os.environ).items():
+            if isinstance(given := providers.get(name, {}), dict):
+                providers[name] = known | given
+    for name, variable, model in KNOWN_PROVIDERS:
+        if os.environ.get(variable):
+            document.setdefault("model", f"{name}/{model}")
+    return _validate(Config, document, path)
+
+
+def load_directory_config(directory: str) -> DirectoryConfig:
+    path = Path(directory, "tenure.toml")
+    return _validate(DirectoryConfig, _read(path), path)
+
+
+class ConfigFile:
+    """The config as the file now has it, so that an edit reaches the next run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._version = self._stat()
+        self._config = load_config(path)
+
+    def current(self) -> Config:
+        if (version := self._stat()) != self._version:
+            self._version = version
+            try:
+                self._config = load_config(self._path)
+            except TenureError as error:  # A typo must not fail every session.
+                log.error("keeping the previous config: %s", error)
+        return self._config
+
+    def _stat(self) -> tuple[int, int, int] | None:
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def bad_config(path: Path, problem: str) -> TenureError:
+    return TenureError(pb.ERROR_REASON_BAD_CONFIG, f"{path}: {problem}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+            raise bad_config(path, "is not a regular file of at most 1 MiB")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise bad_config(path, f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise bad_config(path, "is not UTF-8; save it in that encoding") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise bad_config(path, f"is not valid TOML: {error}") from None
+
+
+Document = TypeVar("Document", bound=Table)
+
+
+def _validate(schema: type[Document], document: dict[str, Any], path: Path) -> Document:
+    try:
+        return schema.model_validate(document)
+    except ValidationError as invalid:
+        # A misspelt key also shows as a missing one; the misspelling is the cause.
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    key = ".".join(map(str, error["loc"]))
+    # Values stay out of the message: one may be a key that was pasted in the wrong place.
+    if error["type"] != "extra_forbidden":
+        raise bad_config(path, f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}")
+    if schema is DirectoryConfig:
+        raise bad_config(path, f"{key}: a directory's file may set only agents.default.prompt")
+    known = {name for table in Table.__subclasses__() for name in table.model_fields}
+    guesses = difflib.get_close_matches(str(error["loc"][-1]), known - {error["loc"][-1]}, n=1)
+    raise bad_config(path, f"unknown key {key}" + "".join(f"; did you mean {g}?" for g in guesses))

@@ -1,0 +1,52 @@
+"""From a model's name to where it is served, with which key and which limits."""
+
+import os
+from dataclasses import dataclass, field
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.home import home
+from tenure.hosting.config import Config, ModelConfig, ProviderConfig
+
+
+@dataclass(frozen=True)
+class Model:
+    provider_name: str
+    id: str
+    provider: ProviderConfig
+    limits: ModelConfig
+    key: str = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider_name}/{self.id}"
+
+
+def resolve_model(config: Config, name: str = "") -> Model:
+    """An empty name means the configured model."""
+    name = name or config.model or ""
+    if not name:
+        raise _unresolved(
+            "no model is configured: set OPENAI_API_KEY or ANTHROPIC_API_KEY, "
+            f"or `model` in {home() / 'config.toml'}"
+        )
+    provider_name, _, model_id = name.partition("/")
+    if not model_id:
+        raise _unresolved(f"a model is named like provider/model, not {name!r}")
+    provider = config.providers.get(provider_name)
+    if provider is None:
+        raise _unresolved(
+            f"the model {name!r} needs [providers.{provider_name}] in {home() / 'config.toml'}"
+        )
+    key = os.environ.get(provider.api_key_env, "").strip() if provider.api_key_env else ""
+    if provider.api_key_env and not (key and key.isascii() and key.isprintable()):
+        problem = "does not hold a key" if key else "is not set"
+        raise _unresolved(
+            f"{provider.api_key_env} {problem}; providers.{provider_name}.api_key_env names it"
+        )
+    limits = provider.models.get(model_id, ModelConfig())
+    return Model(provider_name, model_id, provider, limits, key)
+
+
+def _unresolved(message: str) -> TenureError:
+    return TenureError(pb.ERROR_REASON_MODEL_NOT_RESOLVED, message)

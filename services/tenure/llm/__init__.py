@@ -1,0 +1,1 @@
+"""History to model requests, and provider streams to answers."""

@@ -1,0 +1,89 @@
+"""gRPC conventions that both ends of a call share: channels, tokens and errors."""
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+
+Metadata = tuple[tuple[str, str], ...]
+Code = grpc.StatusCode
+
+DOMAIN = "tenure"
+DETAILS_KEY = "grpc-status-details-bin"
+REASON_PREFIX = "ERROR_REASON_"
+
+CODES = {
+    pb.ERROR_REASON_INTERNAL: Code.INTERNAL,
+    pb.ERROR_REASON_TOKEN_INVALID: Code.UNAUTHENTICATED,
+    pb.ERROR_REASON_ROLE_NOT_ALLOWED: Code.PERMISSION_DENIED,
+    pb.ERROR_REASON_BAD_REQUEST: Code.INVALID_ARGUMENT,
+    pb.ERROR_REASON_BAD_CONFIG: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_DATABASE_UNAVAILABLE: Code.UNAVAILABLE,
+    pb.ERROR_REASON_SERVICE_UNAVAILABLE: Code.UNAVAILABLE,
+    pb.ERROR_REASON_SESSION_NOT_FOUND: Code.NOT_FOUND,
+    pb.ERROR_REASON_SESSION_EXISTS: Code.ALREADY_EXISTS,
+    pb.ERROR_REASON_INPUT_EXISTS: Code.ALREADY_EXISTS,
+    pb.ERROR_REASON_PROMPT_TOO_LARGE: Code.INVALID_ARGUMENT,
+    pb.ERROR_REASON_INBOX_FULL: Code.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_APPROVAL_NOT_OPEN: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_CONTENT_NOT_FOUND: Code.NOT_FOUND,
+    pb.ERROR_REASON_DIRECTORY_NOT_ALLOWED: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_LEASE_LOST: Code.ABORTED,
+    pb.ERROR_REASON_MODEL_ERROR: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_MODEL_NOT_RESOLVED: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_MESSAGE_UNDECODABLE: Code.DATA_LOSS,
+    pb.ERROR_REASON_TOOL_OUTPUT_NOT_STORED: Code.INTERNAL,
+    pb.ERROR_REASON_QUARANTINED: Code.ABORTED,
+}
+
+CHANNEL_OPTIONS = [
+    # A runner has one second to find another ownership replica.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    # Pings find a peer that froze or was cut off with its connection open.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Tokens must not follow `http_proxy` out of the machine.
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+def open_channel(address: str, *, spread: bool = False) -> grpc.aio.Channel:
+    """`address` is `host:port`, or several `ip:port` with commas, of which any may answer."""
+    policy = ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")
+    target = f"ipv4:{address}" if "," in address else address
+    return grpc.aio.insecure_channel(target, [*CHANNEL_OPTIONS, policy])
+
+
+def bearer(token: str) -> Metadata:
+    return (("authorization", f"Bearer {token}"),)
+
+
+def encode_error(error: TenureError) -> tuple[Code, str, tuple[tuple[str, bytes]]]:
+    """The code, the message and the trailing metadata of a failed call."""
+    code = CODES[error.reason]
+    message = str(error)[:600]  # It travels twice in the trailers, which clients cap at 8 KiB.
+    reason = pb.ErrorReason.Name(error.reason).removeprefix(REASON_PREFIX)
+    status = status_pb2.Status(code=code.value[0], message=message)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason, domain=DOMAIN))
+    return code, message, ((DETAILS_KEY, status.SerializeToString()),)
+
+
+def decode_error(error: grpc.aio.AioRpcError, address: str) -> TenureError:
+    details = error.trailing_metadata().get(DETAILS_KEY)
+    for detail in status_pb2.Status.FromString(details).details if details else ():
+        info = error_details_pb2.ErrorInfo()
+        if detail.Unpack(info) and info.domain == DOMAIN:
+            reasons = dict(pb.ErrorReason.items())
+            reason = reasons.get(REASON_PREFIX + info.reason, pb.ERROR_REASON_UNSPECIFIED)
+            return TenureError(reason, error.details() or "")
+    if error.code() in (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED):
+        return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}")
+    return TenureError(pb.ERROR_REASON_INTERNAL, f"{error.code().name}: {error.details()}")
+
+
+def is_transient(error: TenureError) -> bool:
+    return CODES.get(error.reason) is Code.UNAVAILABLE
