@@ -1,0 +1,1 @@
+"""The ownership service: grants, renews and revokes leases. docs/ownership.md has the protocol."""

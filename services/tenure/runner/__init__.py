@@ -1,0 +1,1 @@
+"""The runner: answers clients, and runs the sessions that it holds leases for."""

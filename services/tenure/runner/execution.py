@@ -1,0 +1,236 @@
+"""One busy period of a session. `core.plan` decides each step; this carries it out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tenure import v1 as pb
+from tenure.concurrency import Bell
+from tenure.core import notes, plan
+from tenure.core.calls import call_failed
+from tenure.core.errors import TenureError
+from tenure.llm.draft import CUT_CALL, cut_call
+from tenure.llm.errors import ModelError
+from tenure.llm.providers import Providers
+from tenure.runner import spans
+from tenure.runner.agent import Agent
+from tenure.runner.journal import Journal, LeaseLost, Log
+from tenure.runner.tools.base import Stop
+from tenure.runner.turn import Turn
+from tenure.store.append import Claim
+
+# Read-only calls may run again, so they need no commit of their own: if they end within this time,
+# an answer, its results and the next turn's start are one commit.
+COMMIT_WITHIN_S = 0.05
+
+log = logging.getLogger(__name__)
+
+
+class Standing(Protocol):
+    """How the runner stands with the ownership service."""
+
+    @property
+    def attached(self) -> bool: ...
+    @property
+    def trusted(self) -> bool: ...
+    @property
+    def draining(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Runtime:
+    log: Log
+    providers: Providers
+    standing: Standing
+    make_agent: Callable[[pb.Session], Agent]
+
+
+class Execution:
+    def __init__(self, runtime: Runtime, lease: pb.Lease) -> None:
+        self.lease = lease
+        self.leaving = (
+            False  # Nothing runs, and the lease may be gone by the execution's own doing.
+        )
+        self._runtime = runtime
+        claim = Claim(lease.execution_id, lease.owner_id)
+        self._journal = Journal(runtime.log, lease.session_id, claim)
+        self._spans = spans.ExecutionSpans(lease)
+        self._running: dict[str, asyncio.Task[Any]] = {}
+        self._turn: Turn | None = None
+        self._stop = Stop()
+        self._bell = Bell()
+        self._log_grew = False
+        self._commit_by = float("inf")
+
+    def nudge(self, *, log_grew: bool) -> None:
+        self._log_grew |= log_grew
+        self._bell.ring()
+
+    def stop(self, reason: str) -> None:
+        """End the stream and the tools now. `reason` is what the model will be told."""
+        self._stop.set(reason)
+        if self._turn and (stream := self._running.get(self._turn.id)):
+            stream.cancel()
+
+    async def run(self) -> pb.Session:
+        """Return the session as the last commit, which released the lease, left it."""
+        try:
+            try:
+                await self._work()
+            except TenureError as error:
+                await self._fail(error.failure)
+            except Exception:
+                log.exception("session %s failed", self.lease.session_id)
+                message = "the runner failed; its log has the details"
+                await self._fail(pb.Failure(reason=pb.ERROR_REASON_INTERNAL, message=message))
+            return self._journal.session
+        finally:
+            await self._stop_everything()
+            if self._turn:
+                self._turn.close()
+            self._spans.end(self._journal.session)
+
+    async def _work(self) -> None:
+        journal, standing = self._journal, self._runtime.standing
+        await journal.load()
+        agent = self._runtime.make_agent(journal.session)
+        recovery_input_id = self.lease.recovery_input_id
+        if recovery_input_id and not plan.needs_recovery(journal.history, recovery_input_id):
+            recovery_input_id = ""
+        while True:
+            if self._log_grew:
+                self._log_grew = False
+                await journal.catch_up()
+            self._collect()
+            situation = plan.Situation(
+                running=self._running,
+                intent_of=agent.tools.intent_of,
+                max_steps=agent.max_steps,
+                now_ms=int(time.time() * 1000),
+                recovery_input_id=recovery_input_id,
+                draining=standing.draining,
+                attached=standing.attached,
+            )
+            match plan.next_step(journal.session, journal.history, situation):
+                case plan.Ask() as ask:
+                    await self._ask(ask, agent)
+                case plan.Work() as work:
+                    await self._start_calls(work, agent)
+                case plan.Wait() as wait:
+                    await self._wait(wait)
+                case plan.Leave() as leave:
+                    if await self._leave(leave):
+                        return
+
+    async def _ask(self, ask: plan.Ask, agent: Agent) -> None:
+        journal, session_id = self._journal, self.lease.session_id
+        setup = agent.setup(journal.session.model, wrap_up=ask.wrap_up)
+        turn = Turn(self._runtime.log.hub, session_id, setup, ask)
+        if not await journal.commit(
+            spans.stamp([*ask.events, turn.started], ask.traceparent),
+            pb.PHASE_UNKNOWN,
+            contents=[] if setup.hash == journal.history.setup_hash else [setup.content],
+            finishes_turn=self._turn is not None,
+        ):
+            return
+        self._turn, self._commit_by = turn, float("inf")
+        agent.tools.forget_calls()
+        messages = journal.history.messages
+        body = setup.requests.body(messages, len(messages) - 1)
+        parent = self._spans.begin_turn(ask.traceparent, ask.step)
+        self._spawn(turn.id, turn.stream(self._runtime.providers, body, parent))
+
+    async def _start_calls(self, work: plan.Work, agent: Agent) -> None:
+        history = self._journal.history
+        budget = agent.output_budget(self._journal.session.model) if work.calls else 0
+        if work.events and not await self._commit(work.events, work.phase):
+            return
+        for call in work.calls:
+            parent = self._spans.current_turn(history.last_input.traceparent, history.step)
+            self._spawn(call.id, agent.tools.run(call, self._stop, budget, parent))
+
+    async def _wait(self, wait: plan.Wait) -> None:
+        if wait.phase == pb.PHASE_CANCELLING:
+            self.stop(notes.INTERRUPTED)
+        if self._journal.uncommitted:
+            if (left_s := self._commit_by - time.monotonic()) > 0:
+                await self._bell.wait(left_s)
+            else:
+                await self._commit([], wait.phase)
+        else:
+            await self._bell.wait(wait.until_ms and wait.until_ms / 1000 - time.time())
+
+    async def _leave(self, leave: plan.Leave) -> bool:
+        self.leaving = True
+        self.leaving = await self._commit(leave.events, leave.phase)
+        return self.leaving
+
+    async def _commit(self, events: list[pb.Event], phase: pb.Phase.ValueType) -> bool:
+        traceparent = self._journal.history.last_input.traceparent
+        committed = await self._journal.commit(spans.stamp(events, traceparent), phase)
+        if committed:
+            self._commit_by = float("inf")
+        return committed
+
+    def _spawn(self, work_id: str, work: Coroutine[None, None, object]) -> None:
+        # The process may have been frozen since the commit that allowed this.
+        if not self._runtime.standing.trusted:
+            work.close()
+            raise LeaseLost
+        task = self._running[work_id] = asyncio.create_task(work)
+        task.add_done_callback(self._bell.ring)
+        if self._stop.reason:
+            self.stop(self._stop.reason)
+
+    def _collect(self) -> None:
+        """Record what has finished."""
+        for work_id, task in list(self._running.items()):
+            if task.done():
+                del self._running[work_id]
+                if self._turn and work_id == self._turn.id:
+                    self._record_answer(self._turn, task)
+                else:
+                    self._record_result(self._journal.history.open_calls[work_id], *task.result())
+
+    def _record_answer(self, turn: Turn, stream: asyncio.Task[None]) -> None:
+        try:
+            stream.result()
+            ended = turn.finished()
+        except ModelError as error:
+            ended = turn.failed(error)
+        except asyncio.CancelledError:
+            ended = turn.stopped(interrupted=self._stop.reason == notes.INTERRUPTED)
+        self._record(ended)
+        if call := cut_call(ended.answer_ended):
+            self._record(call_failed(call, CUT_CALL))
+
+    def _record_result(
+        self, call: pb.ToolCall, result: pb.ToolResult, content: bytes | None
+    ) -> None:
+        ended = pb.Event(tool_ended=pb.ToolEnded(call_id=call.id, result=result))
+        if call.state == pb.TOOL_STATE_RUNNING:
+            self._record(ended, content, within_s=0)
+        elif result.error != notes.SHUT_DOWN:  # The next runner runs a read-only call again.
+            self._record(ended, content)
+
+    def _record(
+        self, event: pb.Event, content: bytes | None = None, within_s: float = COMMIT_WITHIN_S
+    ) -> None:
+        spans.stamp([event], self._journal.history.last_input.traceparent)
+        self._journal.record(event, content)
+        self._commit_by = min(self._commit_by, time.monotonic() + within_s)
+
+    async def _fail(self, failure: pb.Failure) -> None:
+        await self._stop_everything()
+        self._collect()
+        while not await self._leave(
+            plan.fail(self._journal.session, self._journal.history, failure)
+        ):
+            pass
+
+    async def _stop_everything(self) -> None:
+        self.stop(notes.SHUT_DOWN)
+        await asyncio.gather(*self._running.values(), return_exceptions=True)

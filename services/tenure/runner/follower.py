@@ -1,0 +1,99 @@
+"""One session on one `Watch` stream."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from tenure import v1 as pb
+from tenure.core import limits
+from tenure.runner.hub import LiveAnswer
+
+# What a stream keeps for a client that lags. Past it, events are read from Postgres again.
+QUEUED_BYTES = 16 * limits.MIB
+
+
+class Stream(Protocol):
+    queued_bytes: int
+
+    def mark(self, follower: "Follower", *, urgent: bool) -> None: ...
+
+
+class Follower:
+    """Only ever sends the event after `seq`, so there is no gap and no duplicate."""
+
+    def __init__(self, stream: Stream, follow: pb.Follow) -> None:
+        self._stream = stream
+        self.session_id, self.tag = follow.session_id, follow.tag
+        self.seq = self.known_seq = follow.after_seq if follow.HasField("after_seq") else -1
+        self.admitted = False  # Nothing goes out before the session is known to be the caller's.
+        self.failure: pb.Failure | None = None
+        self.queue: deque[tuple[pb.Event, int]] = deque()
+        self._spelled = ("", 0, 0)  # An answer, and the bytes of its text and reasoning sent.
+
+    @property
+    def behind(self) -> bool:
+        return not self.queue and self.seq < self.known_seq
+
+    def offer(self, events: Sequence[pb.Event]) -> None:
+        if self._stream.queued_bytes < QUEUED_BYTES:
+            self.enqueue(events)
+        self.known_seq = max(self.known_seq, events[-1].seq)
+        self.touch(urgent=events[-1].HasField("status_changed"))
+
+    def enqueue(self, events: Sequence[pb.Event]) -> None:
+        for event in events:
+            if event.seq == self.seq + len(self.queue) + 1:
+                self.queue.append((event, size := event.ByteSize()))
+                self._stream.queued_bytes += size
+
+    def advance(self, last_seq: int) -> None:
+        if last_seq > self.known_seq:
+            self.known_seq = last_seq
+            self.touch(urgent=False)
+
+    def touch(self, *, urgent: bool) -> None:
+        self._stream.mark(self, urgent=urgent)
+
+    def fail(self, failure: pb.Failure) -> None:
+        self.failure = failure
+        self.touch(urgent=True)
+
+    def fill(self, frame: pb.WatchResponse, room: int, live: LiveAnswer | None) -> int:
+        """Add updates while there is room, and return the room left."""
+        while self.queue and room > 0:
+            event, size = self.queue[0]
+            if event.HasField("answer_ended"):
+                parts = event.answer_ended.parts
+                text = "".join([part.text for part in parts]).encode()
+                reasoning = "".join([part.reasoning for part in parts]).encode()
+                room -= self._spell(frame, event.answer_ended.message_id, text, reasoning)
+                if room <= 0:
+                    break
+            frame.updates.add(session_id=self.session_id, tag=self.tag, event=event)
+            self.queue.popleft()
+            self._stream.queued_bytes -= size
+            self.seq, room = event.seq, room - size - len(self.session_id)
+        if live and live.seq == self.seq and room > 0:
+            room -= self._spell(frame, live.message_id, live.text, live.reasoning)
+        return room
+
+    def _spell(
+        self,
+        frame: pb.WatchResponse,
+        message_id: str,
+        text: bytes | bytearray,
+        reasoning: bytes | bytearray,
+    ) -> int:
+        """Add what is still unsent of an answer, and return its size."""
+        _, text_sent, reasoning_sent = (
+            self._spelled if self._spelled[0] == message_id else ("", 0, 0)
+        )
+        text, reasoning = text[text_sent:], reasoning[reasoning_sent:]
+        if not (text or reasoning):
+            return 0
+        self._spelled = (message_id, text_sent + len(text), reasoning_sent + len(reasoning))
+        delta = frame.updates.add(session_id=self.session_id, tag=self.tag).delta
+        delta.message_id, delta.text = message_id, text.decode()
+        if reasoning:
+            delta.reasoning = reasoning.decode()
+        return len(text) + len(reasoning) + len(self.session_id)

@@ -1,0 +1,136 @@
+"""A writer's view of one log: the folds, and what it has learnt but not yet committed."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psycopg
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.core.history import History
+from tenure.core.phases import Phase
+from tenure.hosting.faults import fault_point
+from tenure.runner.hub import Hub
+from tenure.store.append import Appender, Claim, Commit, Refusal
+from tenure.store.events import Events
+from tenure.store.sessions import Sessions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Log:
+    """Everything that reads or writes sessions' logs."""
+
+    sessions: Sessions
+    events: Events
+    appender: Appender
+    hub: Hub
+
+    async def fold(self, session: pb.Session) -> History:
+        history = History()
+        async for event in self.events.between(session.id, -1, session.last_seq):
+            history.apply(event)
+        return history
+
+
+class LeaseLost(BaseException):
+    """Not an `Exception`, so that no handler of ordinary failures can carry on after it."""
+
+
+class Journal:
+    def __init__(self, log: Log, session_id: str, claim: Claim) -> None:
+        self._log = log
+        self._claim = claim
+        self.session = pb.Session(id=session_id)
+        self.history = History()
+        self.uncommitted: list[pb.Event] = []
+        self._contents: list[bytes] = []
+
+    async def load(self) -> None:
+        self.session = await self._read_session()
+        self.history = await _patiently(lambda: self._log.fold(self.session))
+
+    async def catch_up(self) -> None:
+        """Take in what clients have added."""
+        session = await self._read_session()
+
+        async def read() -> list[pb.Event]:
+            events = self._log.events.between(session.id, self.session.last_seq, session.last_seq)
+            return [event async for event in events]
+
+        if missed := await _patiently(read):
+            for event in missed:
+                self.history.apply(event)
+            self._log.hub.announce(missed)
+        self.session = session
+
+    def record(self, event: pb.Event, content: bytes | None = None) -> None:
+        """Add something that has happened, whatever else has. The next commit takes it along."""
+        self.history.apply(event)
+        self.uncommitted.append(event)
+        if content is not None:
+            self._contents.append(content)
+
+    async def commit(
+        self,
+        decided: Sequence[pb.Event],
+        phase: Phase,
+        *,
+        contents: Sequence[bytes] = (),
+        finishes_turn: bool = False,
+    ) -> bool:
+        """Return False, having caught up, if the log had grown: the decision must be made anew."""
+        commit = Commit(
+            self.session,
+            [*self.uncommitted, *decided],
+            claim=self._claim,
+            phase=phase,
+            contents=[*self._contents, *contents],
+            finishes_turn=finishes_turn,
+        )
+        fault_point("before_commit")
+        try:
+            outcome = await _patiently(lambda: self._log.appender.append(commit))
+        except psycopg.Error as error:
+            if not self._contents:
+                raise
+            raise self._forget_outputs(error) from error
+        if outcome is Refusal.STALE:
+            await self.catch_up()
+            return False
+        if isinstance(outcome, Refusal):
+            raise LeaseLost
+        fault_point("after_commit")
+        self.session, self.uncommitted, self._contents = outcome, [], []
+        for event in decided:
+            self.history.apply(event)
+        return True
+
+    async def _read_session(self) -> pb.Session:
+        head = await _patiently(lambda: self._log.sessions.head(self.session.id))
+        if not head.lease or Claim(head.lease.execution_id, head.lease.owner_id) != self._claim:
+            raise LeaseLost
+        return head.session
+
+    def _forget_outputs(self, error: psycopg.Error) -> TenureError:
+        """Keep the results but not their full outputs, so that the failure can be committed."""
+        self._contents = []
+        for event in self.uncommitted:
+            if event.HasField("tool_ended"):
+                event.tool_ended.result.ClearField("full_output")
+        message = f"a tool's output could not be stored: {error.diag.message_primary}"
+        return TenureError(pb.ERROR_REASON_TOOL_OUTPUT_NOT_STORED, message)
+
+
+async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Wait out Postgres. The lease bounds the wait: when it ends, the execution is cancelled."""
+    while True:
+        try:
+            return await attempt()
+        except TenureError as error:
+            if error.reason == pb.ERROR_REASON_SESSION_NOT_FOUND:
+                raise LeaseLost from None
+            if error.reason != pb.ERROR_REASON_DATABASE_UNAVAILABLE:
+                raise

@@ -1,0 +1,113 @@
+"""Puts a runner together, and runs it until it is told to stop."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tenure import v1 as pb
+from tenure.concurrency import Background
+from tenure.core.errors import TenureError
+from tenure.core.ids import new_id
+from tenure.home import home
+from tenure.hosting.host import Host, announce_ready
+from tenure.hosting.workspace import workspace_name
+from tenure.llm.providers import Providers
+from tenure.rpc import bearer, open_channel
+from tenure.runner.agent import Agent
+from tenure.runner.control import Control
+from tenure.runner.dispatch import Dispatcher
+from tenure.runner.execution import Runtime
+from tenure.runner.executions import Executions
+from tenure.runner.hub import Hub
+from tenure.runner.journal import Log
+from tenure.runner.link import OwnershipLink
+from tenure.runner.peers import Peers
+from tenure.runner.relays import Relays
+from tenure.runner.runner_service import RunnerService
+from tenure.runner.session_service import SessionService
+from tenure.runner.watch import Sources
+from tenure.store.append import Appender
+from tenure.store.events import Events
+from tenure.store.sessions import Head, Sessions
+from tenure.store.tokens import Caller, Role, Tokens
+from tenure.v1 import runner_service_pb2, session_service_pb2
+
+SESSION_SERVICE = session_service_pb2.DESCRIPTOR.services_by_name["SessionService"]
+RUNNER_SERVICE = runner_service_pb2.DESCRIPTOR.services_by_name["RunnerService"]
+
+
+async def serve_runner(
+    host: Host, address: str, ownership_address: str, default_roots: Sequence[str]
+) -> None:
+    config, tenure_home = host.config.current(), str(home())
+    owner_id, workspace = new_id("runner"), workspace_name(config)
+    roots = [os.path.realpath(Path(r).expanduser()) for r in config.runner.roots or default_roots]
+
+    async with AsyncExitStack() as stack:
+        # Whoever can reach the database is a service already, so each mints its own token.
+        tokens = Tokens(host.database)
+        token = await tokens.mint(Caller(Role.SERVICE))
+        stack.push_async_callback(_revoke, tokens, token)
+        channel = await stack.enter_async_context(open_channel(ownership_address, spread=True))
+        providers = await stack.enter_async_context(aclosing(Providers()))
+        background = Background()
+        peers = await stack.enter_async_context(aclosing(Peers(bearer(token), background)))
+        await stack.enter_async_context(background)
+        listener = await stack.enter_async_context(host.listen(address))
+
+        identity = pb.AttachRequest(
+            owner_id=owner_id,
+            workspace=workspace,
+            address=listener.address,
+            capacity=config.runner.capacity,
+        )
+        link = OwnershipLink(channel, bearer(token), identity)
+        hub, sessions, events = Hub(), Sessions(host.database), Events(host.database)
+        log = Log(sessions, events, Appender(host.database, hub.announce), hub)
+        relays = Relays(owner_id, hub, sessions, peers)
+
+        def make_agent(session: pb.Session) -> Agent:
+            return Agent(host.config.current(), session.directory, roots, tenure_home)
+
+        runtime = Runtime(log, providers, link, make_agent)
+        executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
+        dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
+        control = Control(log, dispatcher)
+
+        def relay_from_owner(head: Head) -> None:
+            if lease := head.lease:
+                last_seq = head.session.last_seq
+                relays.track(lease.session_id, last_seq, lease.owner_id, lease.owner_address)
+
+        sources = Sources(hub, sessions, events, relay_from_owner)
+        for_clients = SessionService(log, control, sources, host.config, workspace, roots)
+        for_runners = RunnerService(
+            owner_id, executions, control, replace(sources, on_follow=lambda _: None)
+        )
+        await listener.start(
+            {
+                SESSION_SERVICE: (for_clients, Role.CLIENT),
+                RUNNER_SERVICE: (for_runners, Role.SERVICE),
+            }
+        )
+
+        async def announce() -> None:
+            await link.ready.wait()
+            announce_ready("runner", owner_id, listener.address)
+
+        background.spawn(link.attach_forever(executions))
+        background.spawn(link.renew_forever(executions))
+        background.spawn(relays.poll_forever(executions.session_ids))
+        background.spawn(announce())
+
+        await host.stopping.wait()
+        link.drain()
+        await executions.drain(config.runner.drain_s, host.hurrying)
+
+
+async def _revoke(tokens: Tokens, token: str) -> None:
+    with suppress(TenureError, TimeoutError):  # Left behind, it is a hash that nobody can match.
+        await asyncio.wait_for(tokens.revoke(token), 1)

@@ -1,0 +1,136 @@
+"""`bash`."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+
+from pydantic import Field
+
+from tenure.core import limits
+from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread
+
+DEFAULT_TIMEOUT_S = 120
+SECRET_PREFIXES = ("TENURE_", "OTEL_", "PGPASS", "PGSSL")
+
+# Standard input is a socket whose other end only the runner holds. It closes however the runner
+# dies, and the first line then kills the process group. The exit status comes back through it.
+KEEPER = """
+{ read -r _; kill -KILL 0; } <&0 >/dev/null 2>&1 &
+bash -c "$1" </dev/null 2>&1
+echo $? >&0
+"""
+
+
+class Bash(Tool):
+    """Run a command with bash in the working directory, and return its output.
+
+    Each call has a new shell and no input. Whatever it leaves in the background is ended with it.
+    """
+
+    name = "bash"
+    read_only = False
+
+    command: str = Field(min_length=1)
+    timeout_s: float | None = Field(
+        None, gt=0, le=86_400, description=f"Default {DEFAULT_TIMEOUT_S}."
+    )
+
+    async def run(self, scope: Scope) -> str:
+        timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S
+        scope.stop.check()
+        lifeline, theirs = socket.socketpair()
+        with lifeline:
+            with theirs:
+                process = self._start(scope, theirs)
+            with process:
+                output = _Output(process, lifeline)
+                try:
+                    await asyncio.wait(
+                        [output.ended, scope.stop.requested],
+                        timeout=timeout_s,
+                        return_when=asyncio.FIRST_COMPLETED,
+                    )
+                finally:
+                    # The leader is not reaped yet, so its id is still this group's.
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    text = output.close()
+                    await in_thread(process.wait)
+
+        if not output.ended.done():
+            raise ToolError(
+                scope.stop.reason or f"The command timed out after {timeout_s:g} s.", text
+            )
+        if problem := output.ended.result():
+            raise ToolError(problem, text)
+        return text
+
+    def _start(self, scope: Scope, lifeline: socket.socket) -> subprocess.Popen[bytes]:
+        # Not the loop's own subprocesses: they fork the whole runner, where this uses vfork.
+        return subprocess.Popen(
+            ["bash", "--norc", "-c", KEEPER, "bash", self.command],
+            cwd=scope.permissions.directory,
+            env=_environment(scope.secret_variables),
+            stdin=lifeline.fileno(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+
+class _Output:
+    """Reads until the command has exited, not until the pipe closes: a daemon may keep it open."""
+
+    def __init__(self, process: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
+        assert process.stdout is not None
+        self._loop = asyncio.get_running_loop()
+        self._pipe, self._lifeline = process.stdout.fileno(), lifeline.fileno()
+        self._data = bytearray()
+        self.ended: asyncio.Future[str] = self._loop.create_future()  # With what went wrong.
+        os.set_blocking(self._pipe, False)
+        self._loop.add_reader(self._pipe, self._read_output)
+        self._loop.add_reader(self._lifeline, self._read_status)
+
+    def close(self) -> str:
+        self._loop.remove_reader(self._lifeline)
+        self._loop.remove_reader(self._pipe)
+        with suppress(BlockingIOError):
+            self._data += os.read(self._pipe, limits.MIB)  # No pipe holds more.
+        return self._data[: limits.STORED_OUTPUT_BYTES].decode(errors="replace")
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            self._data += (chunk := os.read(self._pipe, 64 * limits.KIB))
+            if len(self._data) > limits.STORED_OUTPUT_BYTES:
+                self._end("The command was ended when its output passed 32 MiB.")
+            if not chunk or self.ended.done():
+                self._loop.remove_reader(self._pipe)
+
+    def _read_status(self) -> None:
+        self._loop.remove_reader(self._lifeline)
+        status = os.read(self._lifeline, 16).decode().strip()
+        if status == "0":
+            self._end("")
+        else:
+            self._end(
+                f"The command exited with status {status}." if status else "The command was killed."
+            )
+
+    def _end(self, problem: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(problem)
+
+
+def _environment(secret_variables: Collection[str]) -> dict[str, str]:
+    """The runner's, without its secrets, under their own names or copied to others."""
+    names = {*secret_variables, "TENURE_DATABASE_URL", "TENURE_TOKEN"}
+    secrets = {os.environ.get(name) for name in names} - {""}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in names and not name.startswith(SECRET_PREFIXES) and value not in secrets
+    }
