@@ -1,0 +1,1 @@
+"""The `tenure` command, and the local stack that it starts."""

@@ -1,0 +1,49 @@
+"""What commands share: exit codes, options, and a client."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Concatenate, ParamSpec
+
+import click
+
+from tenure import v1 as pb
+from tenure.client import Client, TenureError
+from tenure.rpc import CODES, Code
+
+P = ParamSpec("P")
+
+FAILED, BAD_USAGE, WAITING = 1, 2, 3
+# A server that does not answer a first call in this time is reported, not waited for.
+FIRST_CALL_PATIENCE_S = 5
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print protobuf JSON, a line each."
+)
+session_argument = click.argument("session_id", metavar="ID")
+
+
+def exit_code(session: pb.Session) -> int:
+    return {pb.STATUS_IDLE: 0, pb.STATUS_WAITING: WAITING}.get(session.status, FAILED)
+
+
+def exit_code_of_error(error: TenureError) -> int:
+    """Whether the service failed, or the user has something to correct."""
+    failed = CODES.get(error.reason) in (None, Code.UNAVAILABLE, Code.INTERNAL, Code.DATA_LOSS)
+    return FAILED if failed else BAD_USAGE
+
+
+def with_client(
+    command: Callable[Concatenate[Client, P], Awaitable[int | None]],
+) -> Callable[P, None]:
+    """Run an async command with a client, and exit with the code that it returns."""
+
+    @functools.wraps(command)
+    def run(*arguments: P.args, **options: P.kwargs) -> None:
+        async def connected() -> int | None:
+            async with Client(patience_s=FIRST_CALL_PATIENCE_S) as client:
+                return await command(client, *arguments, **options)
+
+        raise click.exceptions.Exit(asyncio.run(connected()) or 0)
+
+    return run

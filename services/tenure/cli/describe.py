@@ -1,0 +1,76 @@
+"""Events, calls and statuses in a line each."""
+
+import json
+from contextlib import suppress
+from datetime import UTC
+
+from tenure import v1 as pb
+from tenure.core.summary import status_name
+from tenure.core.text import one_line, well_formed
+
+WIDTH = 100
+
+
+def arguments_of(call: pb.ToolCall) -> dict[str, str]:
+    with suppress(ValueError, AttributeError, RecursionError):
+        return {key: well_formed(str(value)) for key, value in json.loads(call.arguments).items()}
+    return {}
+
+
+def describe_call(call: pb.ToolCall) -> str:
+    arguments = arguments_of(call)
+    main = [arguments[key] for key in ("command", "pattern", "path") if key in arguments]
+    return one_line(f"{call.name} {' '.join(main) or call.arguments}", WIDTH)
+
+
+def describe_status(state: pb.Session | pb.StatusChanged) -> str:
+    text = status_name(state.status)
+    if state.HasField("retry"):
+        due = state.retry.next_time.ToDatetime(UTC).astimezone()
+        text += f" (attempt {state.retry.attempt} at {due:%H:%M:%S})"
+    return f"{text}: {state.error.message}" if state.HasField("error") else text
+
+
+def describe_event(event: pb.Event) -> str:
+    match event.WhichOneof("body"):
+        case "session_created":
+            return event.session_created.directory
+        case "status_changed":
+            return describe_status(event.status_changed)
+        case "input_admitted":
+            admitted = event.input_admitted.input
+            return f"{admitted.id} {one_line(admitted.text, WIDTH)}"
+        case "input_promoted":
+            return event.input_promoted.input_id
+        case "turn_started":
+            turn = event.turn_started
+            return f"{turn.model}, step {turn.step}" + f", attempt {turn.attempt}" * (
+                turn.attempt > 1
+            )
+        case "answer_ended":
+            return _describe_answer(event.answer_ended)
+        case "tool_started":
+            return event.tool_started.call_id
+        case "tool_ended":
+            result = event.tool_ended.result
+            stored = f" [{result.full_output.hash}]" if result.HasField("full_output") else ""
+            start = one_line(result.error or result.output, WIDTH)
+            return f"{event.tool_ended.call_id} {start}{stored}"
+        case "approval_requested":
+            approval = event.approval_requested.approval
+            return f"{approval.id} {approval.tool} {one_line(approval.subject, WIDTH)}"
+        case "approval_answered":
+            answer = event.approval_answered
+            return f"{answer.approval_id} {'approved' if answer.approved else 'denied'}"
+        case "synthetic_added":
+            return one_line(event.synthetic_added.text, WIDTH)
+        case "model_switched":
+            return event.model_switched.model
+    return ""
+
+
+def _describe_answer(ended: pb.AnswerEnded) -> str:
+    finish = pb.Finish.Name(ended.finish).removeprefix("FINISH_").lower()
+    text = one_line("".join(part.text for part in ended.parts), WIDTH)
+    calls = [describe_call(part.tool) for part in ended.parts if part.HasField("tool")]
+    return " | ".join(filter(None, [finish, text, *calls]))

@@ -1,0 +1,109 @@
+"""Commands that only read."""
+
+import sys
+from datetime import UTC
+
+import click
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from tenure.cli.common import json_option, session_argument, with_client
+from tenure.cli.describe import WIDTH, describe_event, describe_status
+from tenure.cli.terminal import out, out_json, out_table, say, visible
+from tenure.client import Client
+from tenure.core.summary import status_name
+from tenure.core.text import one_line
+
+LISTED = 100
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help=f"Not only the latest {LISTED}.")
+@json_option
+@with_client
+async def ls(client: Client, everything: bool, as_json: bool) -> None:
+    """List sessions, the last updated first."""
+    rows, listed = [], 0
+    async for session in client.sessions():
+        if listed == LISTED and not everything:
+            say(f"these are the latest {LISTED}; --all lists the rest")
+            break
+        listed += 1
+        if as_json:
+            out_json(session)
+        else:
+            rows.append(
+                [
+                    session.id,
+                    status_name(session.status),
+                    _local(session.update_time),
+                    session.title,
+                ]
+            )
+    if not as_json:
+        out_table(["ID", "STATUS", "UPDATED", "TITLE"], rows)
+
+
+@click.command()
+@session_argument
+@json_option
+@with_client
+async def show(client: Client, session_id: str, as_json: bool) -> None:
+    """Show a session's status, usage, inbox and open approvals."""
+    session = await client.get_session(session_id)
+    if as_json:
+        out_json(session)
+        return
+    usage = session.usage
+    tokens_in = f"{usage.input_tokens} in ({usage.cache_read_tokens} cached)"
+    facts = [
+        ("id", session.id),
+        ("title", session.title),
+        ("status", describe_status(session)),
+        ("directory", session.directory),
+        ("model", session.model or "the configured one"),
+        ("workspace", session.workspace),
+        ("owner", session.owner_id),
+        ("created", _local(session.create_time)),
+        ("events", str(session.last_seq + 1)),
+        ("tokens", f"{tokens_in}, {usage.output_tokens} out"),
+    ]
+    facts += [
+        ("inbox", f"{i.id} {one_line(i.text, WIDTH)}") async for i in client.inputs(session_id)
+    ]
+    facts += [("approval", f"{a.id} {a.tool}: {a.subject}") for a in session.approvals]
+    for name, value in facts:
+        if value:
+            out(f"{name:<10} {visible(value)}")
+
+
+@click.command()
+@session_argument
+@json_option
+@with_client
+async def log(client: Client, session_id: str, as_json: bool) -> None:
+    """Print a session's events."""
+    async for event in client.events(session_id):
+        if as_json:
+            out_json(event)
+        else:
+            kind = event.WhichOneof("body") or "unknown"
+            line = f"{event.seq:>4}  {_local(event.time)}  {kind:<19}  {describe_event(event)}"
+            out(visible(line).rstrip())
+
+
+@click.command()
+@session_argument
+@click.argument("content_hash", metavar="HASH")
+@with_client
+async def output(client: Client, session_id: str, content_hash: str) -> None:
+    """Print the whole of a long tool output. `log` shows its hash."""
+    if sys.stdout.isatty():
+        whole = b"".join([piece async for piece in client.content(session_id, content_hash)])
+        out(whole.decode(errors="replace"), end="")
+        return
+    async for piece in client.content(session_id, content_hash):
+        sys.stdout.buffer.write(piece)
+
+
+def _local(time: Timestamp) -> str:
+    return f"{time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,1 @@
+"""The local stack: Postgres and the services as background processes, under one supervisor."""

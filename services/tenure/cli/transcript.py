@@ -1,0 +1,98 @@
+"""A session as it happens: the answer's text on standard output, all else on standard error."""
+
+import sys
+
+from tenure import v1 as pb
+from tenure.cli.describe import WIDTH, arguments_of, describe_call, describe_status
+from tenure.cli.terminal import out, out_json, say
+from tenure.core.text import one_line
+
+PREVIEW_LINES = 40
+CUT_SHORT = {
+    pb.FINISH_LENGTH: "the answer reached its length limit",
+    pb.FINISH_CONTENT_FILTER: "the provider's content filter ended the answer",
+    pb.FINISH_ABANDONED: "that answer was abandoned: its runner went away",
+}
+
+
+class Transcript:
+    def __init__(self, *, as_json: bool = False, whole: bool = False) -> None:
+        """With `whole`, also the prompts and the statuses, for someone who did not cause them."""
+        self._as_json, self._whole = as_json, whole
+        self._calls: dict[str, pb.ToolCall] = {}
+        self._text_open = self._reasoning_open = False  # A line is not yet ended.
+
+    def show(self, update: pb.Update) -> None:
+        if update.HasField("event"):
+            self._show_event(update.event)
+        elif not self._as_json:
+            self._show_delta(update.delta)
+
+    def note(self, text: str, colour: str | None = None) -> None:
+        self._end_reasoning()
+        if self._text_open and sys.stdout.isatty():
+            self._end_text()
+        say(text, colour)
+
+    def show_approval(self, approval: pb.Approval) -> None:
+        """The subject is never shortened: it is what consent is given to."""
+        self.note(f"{approval.tool} needs approval: {approval.subject}", "yellow")
+        arguments = arguments_of(self._calls[approval.id]) if approval.id in self._calls else {}
+        for key, sign, colour in [
+            ("old", "-", "red"),
+            ("new", "+", "green"),
+            ("content", "+", "green"),
+        ]:
+            lines = arguments.get(key, "").splitlines()
+            for line in lines[:PREVIEW_LINES]:
+                say(f"  {sign} {line}", colour)
+            if len(lines) > PREVIEW_LINES:
+                say(f"  {sign} … and {len(lines) - PREVIEW_LINES} more lines", colour)
+
+    def _show_delta(self, delta: pb.Delta) -> None:
+        if delta.reasoning and sys.stderr.isatty():
+            say(delta.reasoning, end="")
+            self._reasoning_open = True
+        if delta.text:
+            self._end_reasoning()
+            out(delta.text, end="")
+            self._text_open = not delta.text.endswith("\n")
+
+    def _show_event(self, event: pb.Event) -> None:
+        if event.HasField("answer_ended"):
+            parts = event.answer_ended.parts
+            self._calls = {part.tool.id: part.tool for part in parts if part.HasField("tool")}
+        if self._as_json:
+            out_json(event)
+            return
+        match event.WhichOneof("body"):
+            case "answer_ended":
+                self._end_reasoning()
+                self._end_text()
+                if notice := CUT_SHORT.get(event.answer_ended.finish):
+                    self.note(notice, "yellow")
+                for call in self._calls.values():
+                    self.note(f"→ {describe_call(call)}", "cyan")
+            case "tool_ended" if event.tool_ended.result.error:
+                self.note(f"  {one_line(event.tool_ended.result.error, WIDTH)}")
+            case "input_admitted" if self._whole:
+                self.note(f"> {event.input_admitted.input.text}", "green")
+            case "approval_requested" if self._whole:
+                self.show_approval(event.approval_requested.approval)
+            case "status_changed" if self._is_news(event.status_changed):
+                self.note(describe_status(event.status_changed))
+
+    def _is_news(self, change: pb.StatusChanged) -> bool:
+        if change.status == pb.STATUS_RETRYING:  # A log needs to hear of it only once.
+            return change.retry.attempt == 2 or sys.stderr.isatty()
+        return self._whole and change.status != pb.STATUS_BUSY
+
+    def _end_text(self) -> None:
+        if self._text_open:
+            self._text_open = False
+            out("")
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning_open:
+            self._reasoning_open = False
+            say("")

@@ -1,0 +1,12 @@
+"""The async Python client.
+
+async with Client() as tenure:
+    session = await tenure.create_session(".")
+    async for update in tenure.run(session.id, "fix the failing test"):
+        print(update.delta.text, end="")
+"""
+
+from tenure.client.client import Client
+from tenure.core.errors import TenureError
+
+__all__ = ["Client", "TenureError"]

@@ -1,0 +1,150 @@
+"""The scripted model's server. It has a thread of its own, so blocking tests can use it too."""
+
+import asyncio
+import itertools
+import json
+import socket
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from aiohttp import web
+
+from tenure.testing.rules import Json, broken_rule
+from tenure.testing.script import Gate, Refusal, Reply
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the model received."""
+
+    session_id: str
+    headers: Mapping[str, str]
+    body: Json
+    received_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def messages(self) -> list[Json]:
+        return list(self.body["messages"])
+
+    def texts(self, role: str) -> list[str]:
+        return [message["content"] or "" for message in self.messages if message["role"] == role]
+
+
+Answer = str | Reply | Refusal
+Script = Answer | Callable[[Request], Answer]
+
+
+class ScriptedModel:
+    """Speaks Chat Completions on loopback, and refuses a request that a strict provider would.
+
+    A script's entries answer one request each, in order. A function answers all that are left.
+    """
+
+    def __init__(self, *script: Script) -> None:
+        self.requests: list[Request] = []
+        self.broken_rules: list[str] = []
+        self._script = deque(script)
+        self._scripts: dict[str, deque[Script]] = defaultdict(deque)
+        self._call_numbers = itertools.count(1)
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
+
+    def script(self, session_id: str, *script: Script) -> None:
+        """Add to one session's own script, which goes before the shared one."""
+        self._scripts[session_id].extend(script)
+
+    def requests_of(self, session_id: str) -> list[Request]:
+        return [request for request in self.requests if request.session_id == session_id]
+
+    def config(self) -> str:
+        """A `config.toml` for this model. Keys that you append belong to its provider."""
+        return f'model = "scripted/model"\n\n[providers.scripted]\nbase_url = "{self.url}"\n'
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        app = web.Application(client_max_size=2**30)
+        app.router.add_post("/v1/chat/completions", self._answer)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await runner.setup()
+        await web.SockSite(runner, self._socket, backlog=4096).start()
+        await self._stopping.wait()
+        await runner.cleanup()
+
+    async def _answer(self, http: web.Request) -> web.StreamResponse:
+        request = Request(http.headers.get("X-Session-Id", ""), http.headers, await http.json())
+        self.requests.append(request)
+        answer = self._next(request)
+        if isinstance(answer, Refusal):
+            error = {"error": {"message": answer.message, "code": answer.code}}
+            return web.json_response(error, status=answer.status, headers=answer.headers)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        with suppress(ConnectionError):
+            await response.prepare(http)
+            reply = Reply(answer) if isinstance(answer, str) else answer
+            await self._stream(reply, response, (http.content_length or 0) // 4)
+            if reply.cut and http.transport:
+                http.transport.close()
+        return response
+
+    def _next(self, request: Request) -> Answer:
+        if problem := broken_rule(request.messages):
+            self.broken_rules.append(problem)
+            return Refusal(400, problem)
+        script = self._scripts.get(request.session_id) or self._script
+        if not script:
+            return Refusal(400, "the script has no answer left")
+        entry = script[0]
+        if callable(entry):
+            return entry(request)
+        script.popleft()
+        return entry
+
+    async def _stream(self, reply: Reply, response: web.StreamResponse, input_tokens: int) -> None:
+        async def send(delta: Json, finish: str | None = None, **rest: object) -> None:
+            event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **rest}
+            # Like real servers: UTF-8 as it is, and an escape only for half a surrogate pair.
+            data = json.dumps(event, ensure_ascii=False).encode(errors="backslashreplace")
+            await response.write(b"data: " + data + b"\n\n")
+
+        if reply.reasoning:
+            await send({"reasoning_content": reply.reasoning})
+        for piece in reply.pieces:
+            if isinstance(piece, str):
+                await send({"content": piece})
+            elif isinstance(piece, bytes):
+                await response.write(piece)
+            elif isinstance(piece, Gate):
+                await piece.pass_through()
+            else:
+                await asyncio.sleep(piece)
+        for index, call in enumerate(reply.calls):
+            call_id = f"scripted_{next(self._call_numbers)}" if call.id is None else call.id
+            opening = {"index": index, "id": call_id, "function": {"name": call.name}}
+            await send({"tool_calls": [opening]})
+            await send(
+                {"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]}
+            )
+        if not reply.cut:
+            output_tokens = len(reply.pieces) + len(reply.calls)
+            usage = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens}
+            await send({}, reply.finish, usage=usage)
+            await response.write_eof(b"data: [DONE]\n\n")
