@@ -9,17 +9,17 @@ import json
 import os
 import select
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
 
 from tenure import v1 as pb
 from tenure.cli.stack.child import Child
+from tenure.cli.stack.ports import free_addresses
 from tenure.cli.stack.postgres import EmbeddedPostgres
 from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
 from tenure.core.errors import TenureError
@@ -52,7 +52,7 @@ class Supervisor:
     def start(self) -> None:
         log_folder().mkdir(mode=0o700, exist_ok=True)
         url = self._state.database_url = os.environ.get("TENURE_DATABASE_URL") or self._embed()
-        ownership, *runners = _free_addresses(1 + self._state.runners)
+        ownership, *runners = free_addresses(1 + self._state.runners)
         serve = [sys.executable, "-P", "-m", "tenure", "serve"]
         environment = {**os.environ, "TENURE_DATABASE_URL": url}
         command = [*serve, "ownership", "--ownership", ownership]
@@ -166,12 +166,6 @@ class Supervisor:
 
     def _on_sigterm(self, *_: object) -> None:
         self._told_to_stop = True
-
-
-def _free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 async def _client_token(url: str) -> str:

@@ -1,0 +1,94 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tenure.testing import ScriptedModel
+from tests.support.chat import Chat
+from tests.support.cluster import Cluster, Postgres
+
+KEY = "sk-a-key-that-must-not-leak"
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture
+def model(_model):
+    """No test may cause a request that a strict provider would refuse."""
+    yield _model
+    broken = _model.broken_rules[:]
+    _model.broken_rules.clear()
+    _model.requests.clear()
+    assert not broken
+
+
+@pytest.fixture(scope="session")
+def cluster(postgres, _model, tmp_path_factory):
+    """One runner, shared by the tests that harm no process."""
+    config = f"""{_model.config()}
+        api_key_env = "SCRIPTED_KEY"
+        max_attempts = 3
+        [providers.scripted.models.small]
+        context = 8000
+        output = 500
+        [providers.impatient]
+        base_url = "{_model.url}"
+        max_attempts = 2
+        first_event_timeout_s = 1
+        idle_timeout_s = 0.3
+        [agents.default]
+        max_steps = 40
+        [database]
+        pool_size = 2
+    """
+    folder = tmp_path_factory.mktemp("shared")
+    keys = {"SCRIPTED_KEY": KEY, "COPY_OF_IT": KEY}
+    with Cluster(folder, postgres.new_database(), config, environment=keys) as shared:
+        yield shared.start(runners=1)
+        assert "Traceback" not in shared.logs()
+        assert KEY not in shared.logs()
+
+
+@pytest.fixture
+def new_cluster(postgres, model, tmp_path):
+    """Starts a cluster for this test alone."""
+    with ExitStack() as stack:
+
+        def start(runners=1, config="", database_url=None, **options):
+            url = database_url or postgres.new_database()
+            own = Cluster(tmp_path / "cluster", url, model.config() + config, **options)
+            stack.enter_context(own)
+            stack.callback(check_logs, own)
+            return own.start(runners)
+
+        def check_logs(own):
+            print(own.logs())
+            assert "Traceback" not in own.logs()
+
+        yield start
+
+
+@pytest.fixture
+def directory(tmp_path):
+    (tmp_path / "work").mkdir()
+    return (tmp_path / "work").resolve()
+
+
+@pytest.fixture
+async def client(cluster):
+    async with cluster.client() as connected:
+        yield connected
+
+
+@pytest.fixture
+async def chat(client, model, directory):
+    return await Chat.create(client, model, directory)
