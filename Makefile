@@ -8,7 +8,7 @@ demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
 
 test: .venv/installed  ## All tests, on real Postgres, gRPC and processes.
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .

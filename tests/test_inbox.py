@@ -74,7 +74,7 @@ async def test_a_prompt_between_the_last_inbox_check_and_the_release_is_answered
     new_cluster, model, directory
 ):
     cluster = new_cluster(runners=0)
-    owner = await cluster.new_runner().start(TENURE_FAULT="before_commit:2:SIGSTOP")
+    owner = await cluster.new_runner().start(TENURE_FAULT="before_commit:3:SIGSTOP")
     other = await cluster.new_runner().start()
     async with cluster.client(owner) as to_owner, cluster.client(other) as to_other:
         chat = await Chat.create(to_other, model, directory)

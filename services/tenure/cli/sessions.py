@@ -69,9 +69,9 @@ def run(prompt: str, **given: Any) -> None:
     if not os.environ.get("TENURE_ADDRESS"):
         from tenure.cli.stack.control import prepare_for_run
 
-        # A session that exists may have a model of its own.
-        has_own_model = not options.model and (options.session_id or options.continue_last)
-        prepare_for_run(None if has_own_model else options.model, say)
+        prepare_for_run(
+            options.model, say, may_exist=bool(options.session_id or options.continue_last)
+        )
     _run(prompt, options)
 
 

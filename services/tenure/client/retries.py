@@ -22,8 +22,8 @@ class Patience:
 
     async def pause_or_raise(self, error: TenureError) -> None:
         now = time.monotonic()
-        self._failing_since = self._failing_since or now
-        waited_s = now - self._failing_since
+        waited_s = now - (self._failing_since or now)
         if not is_transient(error) or waited_s >= self._patience_s:
             raise error from None
+        self._failing_since = self._failing_since or now
         await asyncio.sleep(min(0.02 + waited_s / 2, 1) * random.uniform(0.5, 1))

@@ -26,16 +26,16 @@ class RunnerLoad:
     workspace: str
     capacity: int
     held: int
-    suspects: int
+    suspects: list[int]  # The attempt that each of them is on.
 
-
-def company(wake_attempts: int) -> int:
-    """How many suspects a runner may hold, counting this one.
-
-    A session that kills its runner uses up its neighbours' attempts with its own. So suspects are
-    kept in ever smaller groups, and no two of them start their last attempt side by side.
-    """
-    return 1 << 2 * (MAX_WAKE_ATTEMPTS - 1 - wake_attempts)
+    def takes(self, candidate: Candidate) -> bool:
+        if self.workspace != candidate.workspace or self.held >= self.capacity:
+            return False
+        # A session that kills its runner uses up its neighbours' attempts with its own. So
+        # suspects are kept in ever smaller groups, and each has its last attempt without the others.
+        attempt = candidate.wake_attempts + 1
+        attempts_left = MAX_WAKE_ATTEMPTS - max([attempt, *self.suspects])
+        return attempt <= SUSPECT_ATTEMPTS or len(self.suspects) < 4**attempts_left
 
 
 def place(
@@ -48,17 +48,10 @@ def place(
 
     owners = {}
     for candidate in candidates:
-        suspect = candidate.wake_attempts >= SUSPECT_ATTEMPTS
-        with_room = [
-            runner
-            for runner in runners
-            if runner.workspace == candidate.workspace
-            and runner.held < runner.capacity
-            and not (suspect and runner.suspects >= company(candidate.wake_attempts))
-        ]
-        if with_room:
-            runner = min(with_room, key=fullness)
+        if willing := [runner for runner in runners if runner.takes(candidate)]:
+            runner = min(willing, key=fullness)
             runner.held += 1
-            runner.suspects += suspect
+            if candidate.wake_attempts >= SUSPECT_ATTEMPTS:
+                runner.suspects.append(candidate.wake_attempts + 1)
             owners[candidate.session_id] = runner.owner_id
     return owners

@@ -3,13 +3,15 @@
 import difflib
 import logging
 import os
+import re
 import stat
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, HttpUrl, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, HttpUrl, ValidationError
+from pydantic_core import PydanticCustomError
 
 from tenure import v1 as pb
 from tenure.core import ids, limits, notes
@@ -19,7 +21,20 @@ MAX_FILE_BYTES = limits.MIB
 
 log = logging.getLogger(__name__)
 
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise PydanticCustomError("pattern", "must be {expected}", {"expected": expected})
+        return value
+
+    return AfterValidator(check)
+
+
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+ModelName = Annotated[str, _matching(r"[^/]+/.+", "named like provider/model")]
+Name = Annotated[str, _matching(ids.NAME.pattern, "1 to 128 letters, digits and _ . : -")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
 
 
 class Table(BaseModel):
@@ -34,7 +49,7 @@ class ModelConfig(Table):
 class ProviderConfig(Table):
     protocol: Literal["chat"] = "chat"
     base_url: HttpUrl
-    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: Variable | None = None
     max_output_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     max_attempts: int = Field(default=6, ge=1)
     first_event_timeout_s: Seconds = 300
@@ -68,8 +83,8 @@ class DatabaseConfig(Table):
 class Config(Table):
     """`$TENURE_HOME/config.toml`."""
 
-    model: str | None = Field(default=None, pattern=r"^[^/]+/.+$")
-    workspace: str | None = Field(default=None, pattern=f"^{ids.NAME.pattern}$")
+    model: ModelName | None = None
+    workspace: Name | None = None
     providers: dict[str, ProviderConfig] = {}
     agents: Agents = Agents()
     runner: RunnerConfig = RunnerConfig()

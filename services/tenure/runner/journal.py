@@ -10,7 +10,6 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
-from tenure.hosting.faults import fault_point
 from tenure.runner.hub import Hub
 from tenure.store.append import Appender, Claim, Commit, Refusal
 from tenure.store.events import Events
@@ -90,7 +89,6 @@ class Journal:
             contents=[*self._contents, *contents],
             finishes_turn=finishes_turn,
         )
-        fault_point("before_commit")
         try:
             outcome = await _patiently(lambda: self._log.appender.append(commit))
         except psycopg.Error as error:
@@ -102,7 +100,6 @@ class Journal:
             return False
         if isinstance(outcome, Refusal):
             raise LeaseLost
-        fault_point("after_commit")
         self.session, self.uncommitted, self._contents = outcome, [], []
         for event in decided:
             self.history.apply(event)

@@ -14,6 +14,7 @@ from tenure.concurrency import Batcher
 from tenure.core import limits, phases
 from tenure.core.errors import session_not_found
 from tenure.core.summary import status_name, summarize
+from tenure.faults import fault_point
 from tenure.store.database import Database, Row, jsonb
 
 # A larger commit goes by itself, so that no other session waits for it.
@@ -75,6 +76,7 @@ class Appender:
 
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
+        fault_point("before_commit")
         if commit.size <= GROUPED_BYTES:
             outcome, final_seq, time = await self._grouped(commit)
         else:
@@ -83,6 +85,7 @@ class Appender:
             raise session_not_found(commit.seen.id)
         if outcome != "committed":
             return Refusal(outcome)
+        fault_point("after_commit")
         _stamp(commit, final_seq, time)
         if self._announce and commit.events:
             self._announce(commit.events)

@@ -23,12 +23,12 @@ where runner.attachment <= excluded.attachment
 
 LOADS: Final = """
 with suspect as materialized (
-    select (select owner_id from session_execution where session_id = session.id)
+    select (select owner_id from session_execution where session_id = session.id), wake_attempts
     from session where wake_attempts > 1 and wake_attempts > %s
 )
 select id, workspace, capacity,
        (select count(*) from session_execution where owner_id = runner.id),
-       (select count(*) from suspect where owner_id = runner.id)
+       array(select wake_attempts from suspect where owner_id = runner.id)
 from runner where capacity > 0 and heard_at > now() - %s * interval '1 s'
 """
 

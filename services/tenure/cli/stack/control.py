@@ -43,8 +43,8 @@ def up(runners: int | None, say: Say) -> State:
         return _start(runners or state.runners)
 
 
-def prepare_for_run(model: str | None, say: Say) -> None:
-    """Have a stack running that can serve `model`: a name, empty for the default, None for any."""
+def prepare_for_run(model: str, say: Say, *, may_exist: bool) -> None:
+    """Have a stack running that can serve the model, or say why not before a session is made."""
     config = load_config(home() / "config.toml")
     with _exclusively():
         state = running()
@@ -53,7 +53,8 @@ def prepare_for_run(model: str | None, say: Say) -> None:
             raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
         # The stack may have been given a key that this shell lacks.
         keys = config.key_variables.intersection(state.settings if state else ())
-        if model is not None and keys <= os.environ.keys():
+        # With no default, a session that exists may have a model of its own.
+        if keys <= os.environ.keys() and (model or config.model or not may_exist):
             resolve_model(config, model)
         if state is None:
             say("starting the local stack; `tenure down` stops it")
