@@ -32,7 +32,7 @@ class RunnerLoad:
         if self.workspace != candidate.workspace or self.held >= self.capacity:
             return False
         # A session that kills its runner uses up its neighbours' attempts with its own. So
-        # suspects are kept in ever smaller groups, and each has its last attempt without the others.
+        # suspects are kept in ever smaller groups, and each has its last attempt on its own.
         attempt = candidate.wake_attempts + 1
         attempts_left = MAX_WAKE_ATTEMPTS - max([attempt, *self.suspects])
         return attempt <= SUSPECT_ATTEMPTS or len(self.suspects) < 4**attempts_left

@@ -62,11 +62,12 @@ class Execution:
         self._turn: Turn | None = None
         self._stop = Stop()
         self._bell = Bell()
-        self._log_grew = False
+        self._reread = False
         self._commit_by = float("inf")
 
-    def nudge(self, *, log_grew: bool) -> None:
-        self._log_grew |= log_grew
+    def nudge(self, *, reread: bool) -> None:
+        """Plan again; with `reread`, after a look at the log and the lease."""
+        self._reread |= reread
         self._bell.ring()
 
     def stop(self, reason: str) -> None:
@@ -101,8 +102,8 @@ class Execution:
         if recovery_input_id and not plan.needs_recovery(journal.history, recovery_input_id):
             recovery_input_id = ""
         while True:
-            if self._log_grew:
-                self._log_grew = False
+            if self._reread:
+                self._reread = False
                 await journal.catch_up()
             self._collect()
             situation = plan.Situation(

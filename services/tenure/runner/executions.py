@@ -44,16 +44,16 @@ class Executions:
     def take(self, lease: pb.Lease) -> None:
         """Start the lease's execution or, if it runs, have it read its log anew."""
         if held := self._held.get(lease.execution_id):
-            held[0].nudge(log_grew=True)
+            held[0].nudge(reread=True)
         elif self._link.trusted and lease.execution_id not in self._given_up:
             execution = Execution(self._runtime, lease)
             task = self._background.spawn(self._run(execution))
             task.add_done_callback(lambda _: self._ended(lease, task))
             self._held[lease.execution_id] = execution, task
 
-    def reconsider(self) -> None:
+    def reconsider(self, *, reread: bool = False) -> None:
         for execution, _ in self._held.values():
-            execution.nudge(log_grew=False)
+            execution.nudge(reread=reread)
 
     def abort(self, execution_ids: Collection[str]) -> None:
         for execution_id in execution_ids:

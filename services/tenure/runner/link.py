@@ -31,7 +31,7 @@ class Holder(Protocol):
     def ids(self) -> Collection[str]: ...
     def take(self, lease: pb.Lease) -> None: ...
     def abort(self, execution_ids: Collection[str]) -> None: ...
-    def reconsider(self) -> None: ...
+    def reconsider(self, *, reread: bool = False) -> None: ...
 
 
 class OwnershipLink:
@@ -97,6 +97,13 @@ class OwnershipLink:
                 call.cancel()
                 self._stream_up = self.attached = False
             await asyncio.sleep(RETRY_S)
+
+    async def doubt_forever(self, holder: Holder) -> None:
+        """With no stream, leases may be revoked at any moment, and only Postgres can say so."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            if not self.attached:
+                holder.reconsider(reread=True)
 
     async def _heartbeats(self, beat_now: Bell) -> AsyncIterator[pb.AttachRequest]:
         while beat_now is self._beat_now:

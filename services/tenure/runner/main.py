@@ -100,6 +100,7 @@ async def serve_runner(
 
         background.spawn(link.attach_forever(executions))
         background.spawn(link.renew_forever(executions))
+        background.spawn(link.doubt_forever(executions))
         background.spawn(relays.poll_forever(executions.session_ids))
         background.spawn(announce())
 
