@@ -14,7 +14,8 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import eventually, is_gone, pid_in, until_stopped
 
 SHORT_LEASE = "[ownership]\nlease_ms = 3000\n"
-SLEEPER = effect("once", "echo $$ > pid; sleep 600")
+# Job control gives the sleeper a process group of its own, as `timeout` would.
+SLEEPER = effect("once", "set -m; sleep 600 & echo $! > pid; wait")
 
 
 @pytest.fixture
@@ -320,3 +321,23 @@ async def test_a_session_that_kills_its_runners_fails_and_the_others_go_on(pair,
         lambda: cluster.sql("select 1 from session_recovery where recovery_error <> ''")
     )
     assert await killer.run("behave") == "reformed"
+
+
+async def test_an_approval_reaches_the_owner_though_its_runner_dies_before_telling_it(
+    new_cluster, model, directory
+):
+    cluster = new_cluster()
+    async with cluster.client() as client:
+        chat = await Chat.create(client, model, directory)
+        waiter = Call("bash", command="until [ -e flag ]; do sleep 0.01; done")
+        chat.script(Reply(calls=[waiter, Call("write", path="flag", content="")]), "done")
+        await chat.prompt()
+        first, second = (await chat.settled(pb.STATUS_WAITING)).approvals
+        await client.approve(chat.id, first.id)
+        await chat.until(lambda update: update.event.HasField("tool_started"))
+
+        doomed = await cluster.new_runner().start(TENURE_FAULT="after_commit:1:SIGKILL")
+        async with cluster.client(doomed, cluster.runners[0]) as failing_over:
+            await failing_over.approve(chat.id, second.id)
+        await chat.settled()
+        assert (doomed.alive, chat.requests[-1].texts("tool")[0]) == (False, "(no output)")

@@ -1,6 +1,7 @@
 """The append and the leases, straight against Postgres."""
 
 import asyncio
+from datetime import timedelta
 
 import psycopg
 import pytest
@@ -19,7 +20,8 @@ from tests.support.cluster import TENURE, clean_environment
 
 
 class Store:
-    def __init__(self, database):
+    def __init__(self, url, database):
+        self.url, self.runners = url, Runners(database)
         self.sql, self.append = database.fetch, Appender(database).append
         self.leases, self.head = Leases(database, 30_000), Sessions(database).head
         self.page = Events(database).page
@@ -40,9 +42,9 @@ class Store:
 
 @pytest.fixture
 async def store(postgres):
-    async with open_database(postgres.new_database(), 4) as database:
+    async with open_database(url := postgres.new_database(), 4) as database:
         await Runners(database).record([Sighting("runner", "w", "address", 10, 1, 0, 60)])
-        yield Store(database)
+        yield Store(url, database)
 
 
 def note(session, claim, phase=pb.PHASE_UNKNOWN, **options):
@@ -141,3 +143,29 @@ def test_a_database_of_a_newer_release_is_left_alone(postgres):
     with psycopg.connect(url) as connection:
         connection.execute("update tenure_version set version_num = '9999'")
     assert migrate(url) == "9999"
+
+
+async def test_a_repeat_does_not_tell_a_writer_that_lost_its_lease_to_go_on(store):
+    session, claim = await store.claimed("s")
+    await store.append(commit := note(session, claim))
+    await store.leases.end(claim.execution_id, claim.owner_id)
+    assert await store.append(commit) is Refusal.FENCED
+
+
+async def test_a_locked_session_holds_up_no_other(store):
+    locked, free = await store.claimed("a"), await store.claimed("b")
+    with psycopg.connect(store.url) as blocker:
+        blocker.execute("select from session where id = 'a' for update")
+        waiting = asyncio.create_task(store.append(note(*locked)))
+        assert (await store.append(note(*free))).last_seq == 2
+        assert not waiting.done()
+    assert (await waiting).last_seq == 2
+
+
+async def test_a_revocation_that_was_held_up_does_nothing(store):
+    await store.claimed("s")
+    await store.sql("update runner set attached_until = now()")
+    asked_at, _ = await store.runners.revoke_gone(None)
+    assert (await store.runners.revoke_gone(asked_at))[1] == []
+    assert (await store.runners.revoke_gone(asked_at + timedelta(minutes=1)))[1] == ["runner"]
+    assert await store.leases.reap() == ["s"]

@@ -45,8 +45,8 @@ async def test_a_daemon_that_keeps_the_pipe_open_does_not_hold_the_call(chat, di
     assert result == "started\n"
 
 
-async def test_a_background_job_ends_with_its_call(chat):
-    [result] = await chat.call(bash("sleep 600 & echo $!"))
+async def test_a_background_job_ends_with_its_call_even_in_a_group_of_its_own(chat):
+    [result] = await chat.call(bash("set -m; sleep 600 & echo $!"))
     await eventually(lambda: is_gone(int(result)))
 
 

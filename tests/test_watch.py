@@ -1,6 +1,7 @@
 """`Watch`, through the Python client and as a client in any language sees it."""
 
 import asyncio
+from contextlib import aclosing
 
 import grpc
 import pytest
@@ -8,9 +9,11 @@ import pytest
 from tenure import v1 as pb
 from tenure.client import TenureError
 from tenure.rpc import bearer
+from tenure.store.tokens import Role
 from tenure.testing import Call, Gate, Reply
 from tenure.v1.session_service_pb2_grpc import SessionServiceStub
 from tests.support.chat import Chat
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture
@@ -112,3 +115,39 @@ async def test_a_watcher_hears_of_a_deletion(chat, client):
 
 async def test_an_idle_stream_carries_heartbeats(chat, watch):
     assert await watch(pb.Follow(session_id=chat.id, after_seq=0)).read() == pb.WatchResponse()
+
+
+async def test_a_watch_does_not_pass_to_a_new_session_of_the_same_id(
+    chat, client, cluster, directory
+):
+    updates = client.watch(chat.id)
+    await anext(updates)
+    async with cluster.client(token=cluster.mint(Role.CLIENT, "other")) as stranger:
+        await client.delete_session(chat.id)
+        await stranger.create_session(directory, session_id=chat.id)
+        await stranger.prompt(chat.id, "not for the first project", resume=False)
+    with pytest.raises(TenureError, match="no session"):
+        await anext(updates)
+
+
+async def test_watches_that_come_and_go_outlive_cut_connections(chat, cluster):
+    async def watch_again_and_again(client):
+        while not done.is_set():
+            async with aclosing(client.watch(chat.id)) as updates:
+                assert (await anext(updates)).event.seq == 0
+            watched.set()
+
+    done, watched = asyncio.Event(), asyncio.Event()
+    async with (
+        Proxy(cluster.runners[0].address) as link,
+        cluster.client(link) as client,
+        asyncio.TaskGroup() as group,
+    ):
+        for _ in range(20):
+            group.create_task(watch_again_and_again(client))
+        for _ in range(30):
+            watched.clear()
+            await watched.wait()
+            link.cut()
+            link.mend()
+        done.set()

@@ -78,6 +78,8 @@ create table session_execution (
     assistant_seq        bigint not null default -1,
     time_created         timestamptz not null default now(),
     expires_at           timestamptz not null,
+    -- When a client last added to the log, unless the execution has committed since.
+    news_at              timestamptz,
     recovery_error       text
 ) with (fillfactor = 50);
 create index session_execution_owner on session_execution (owner_id);

@@ -37,6 +37,9 @@ CODES = {
     pb.ERROR_REASON_QUARANTINED: Code.ABORTED,
 }
 
+# Without our details, these come from the connection. A write to a broken one gives INTERNAL.
+BROKEN_CALL = {Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.INTERNAL}
+
 CHANNEL_OPTIONS = [
     # A runner has one second to find another ownership replica.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -80,7 +83,7 @@ def decode_error(error: grpc.aio.AioRpcError, address: str) -> TenureError:
             reasons = dict(pb.ErrorReason.items())
             reason = reasons.get(REASON_PREFIX + info.reason, pb.ERROR_REASON_UNSPECIFIED)
             return TenureError(reason, error.details() or "")
-    if error.code() in (Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED):
+    if error.code() in BROKEN_CALL:
         return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}")
     return TenureError(pb.ERROR_REASON_INTERNAL, f"{error.code().name}: {error.details()}")
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
-from typing import Any
+from dataclasses import replace
 
 import click
 
 from tenure import v1 as pb
 from tenure.cli.terminal import out, say
+from tenure.concurrency import first_of
 from tenure.core.errors import TenureError
 from tenure.core.ids import check_name
 from tenure.hosting.host import Host, run_host
@@ -36,19 +36,22 @@ from tenure.store.tokens import Caller, Role, Tokens
 def serve(roles: tuple[str, ...], listen: str, ownership: str, roots: tuple[str, ...]) -> None:
     """Run services in the foreground. Each prints a line of JSON when it is ready."""
 
-    async def all_roles(host: Host) -> None:
-        services: list[Coroutine[Any, Any, None]] = []
-        if "ownership" in roles:
-            from tenure.ownership.main import serve_ownership
+    async def runner(host: Host) -> None:
+        from tenure.runner.main import serve_runner
 
-            services.append(serve_ownership(host, ownership))
-        if "runner" in roles:
-            from tenure.runner.main import serve_runner
+        await serve_runner(host, listen, ownership, roots or ["."])
 
-            services.append(serve_runner(host, listen, ownership, roots or ["."]))
-        await asyncio.gather(*services)
+    async def replica(host: Host) -> None:
+        from tenure.ownership.main import serve_ownership
 
-    run_host("+".join(sorted(set(roles))), _database_url(), all_roles)
+        await serve_ownership(host, ownership)
+
+    async def both(host: Host) -> None:
+        # The runner needs the replica until it has handed its sessions over.
+        await first_of(runner(host), replica(replace(host, stopping=asyncio.Event())))
+
+    name = "+".join(sorted(set(roles)))
+    run_host(name, _database_url(), {"runner": runner, "ownership": replica}.get(name, both))
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import time
+from datetime import UTC, datetime, timedelta
 
 from tenure import v1 as pb
 from tenure.concurrency import Batcher, Bell
@@ -21,7 +21,7 @@ SCAN_S = 0.25
 HEARD_WITHIN_S = 3.5
 # A replica that has just started, stalled or found Postgres again revokes nothing for this long:
 # runners and other replicas have had no chance to report.
-SETTLE_S = 2
+SETTLE = timedelta(seconds=2)
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Scanner:
         self._appender = Appender(database)
         self._due = Bell()
         self._rounds = Batcher(self._place_round, max_items=10_000)
-        self._steady_since = self._scanned_at = time.monotonic()
+        self._steady_since = self._scanned_at = datetime.fromtimestamp(0, UTC)  # Postgres's time.
         self._failures_seen = 0
         self.attachments = Attachments(self._runners, self._due)
 
@@ -44,9 +44,7 @@ class Scanner:
         while True:
             try:
                 await self.attachments.record()
-                if self._is_steady():
-                    for owner_id in await self._runners.revoke_gone():
-                        log.info("runner %s is gone", owner_id)
+                await self._revoke_gone()
                 await self.recover()
                 await self._deliver()
             except TenureError as error:
@@ -99,9 +97,13 @@ class Scanner:
                 attachment.leases = own
                 attachment.has_news.ring()
 
-    def _is_steady(self) -> bool:
-        now = time.monotonic()
-        if now - self._scanned_at > SETTLE_S or self._database.failures != self._failures_seen:
+    async def _revoke_gone(self) -> None:
+        last, steady_since = self._scanned_at, self._steady_since
+        undisturbed = self._database.failures == self._failures_seen
+        steady = undisturbed and last - steady_since >= SETTLE
+        now, gone = await self._runners.revoke_gone(last + SETTLE if steady else None)
+        for owner_id in gone:
+            log.info("runner %s is gone", owner_id)
+        if now - last > SETTLE or self._database.failures != self._failures_seen:
             self._steady_since, self._failures_seen = now, self._database.failures
         self._scanned_at = now
-        return now - self._steady_since >= SETTLE_S

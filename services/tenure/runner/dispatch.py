@@ -7,6 +7,7 @@ from tenure.concurrency import Background, Batcher
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
 from tenure.runner.relays import Relays
+from tenure.store.sessions import Head
 
 
 class Dispatcher:
@@ -36,9 +37,9 @@ class Dispatcher:
             self._background.spawn(self._peers.at(lease.owner_address).run(lease))
 
     async def _acquire_all(self, sessions: list[pb.Session]) -> list[None]:
-        last_seqs = {session.id: session.last_seq for session in sessions}
-        for lease in await self._link.acquire(list(last_seqs)):
+        by_id = {session.id: session for session in sessions}
+        for lease in await self._link.acquire(list(by_id)):
             self.tell_owner(lease)
-            if (last_seq := last_seqs.get(lease.session_id)) is not None:
-                self._relays.track(lease.session_id, last_seq, lease.owner_id, lease.owner_address)
+            if session := by_id.get(lease.session_id):
+                self._relays.track(Head(session, lease))
         return [None] * len(sessions)

@@ -7,8 +7,10 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from opentelemetry.context import Context
+
 from tenure import v1 as pb
-from tenure.concurrency import Bell
+from tenure.concurrency import Bell, first_of
 from tenure.core import notes, plan
 from tenure.core.calls import call_failed
 from tenure.core.errors import TenureError
@@ -33,7 +35,7 @@ class Standing(Protocol):
     """How the runner stands with the ownership service."""
 
     @property
-    def attached(self) -> bool: ...
+    def attached(self) -> asyncio.Event: ...
     @property
     def trusted(self) -> bool: ...
     @property
@@ -113,7 +115,7 @@ class Execution:
                 now_ms=int(time.time() * 1000),
                 recovery_input_id=recovery_input_id,
                 draining=standing.draining,
-                attached=standing.attached,
+                attached=standing.attached.is_set(),
             )
             match plan.next_step(journal.session, journal.history, situation):
                 case plan.Ask() as ask:
@@ -127,9 +129,9 @@ class Execution:
                         return
 
     async def _ask(self, ask: plan.Ask, agent: Agent) -> None:
-        journal, session_id = self._journal, self.lease.session_id
+        journal = self._journal
         setup = agent.setup(journal.session.model, wrap_up=ask.wrap_up)
-        turn = Turn(self._runtime.log.hub, session_id, setup, ask)
+        turn = Turn(self._runtime.log.hub, journal.session, setup, ask)
         if not await journal.commit(
             spans.stamp([*ask.events, turn.started], ask.traceparent),
             pb.PHASE_UNKNOWN,
@@ -151,7 +153,15 @@ class Execution:
             return
         for call in work.calls:
             parent = self._spans.current_turn(history.last_input.traceparent, history.step)
-            self._spawn(call.id, agent.tools.run(call, self._stop, budget, parent))
+            self._spawn(call.id, self._call(agent, call, budget, parent))
+
+    async def _call(
+        self, agent: Agent, call: pb.ToolCall, budget: int, parent: Context
+    ) -> tuple[pb.ToolResult, bytes | None]:
+        # The stream may have broken while the commit that allowed this call was under way.
+        if not (attached := self._runtime.standing.attached).is_set():
+            await first_of(attached.wait(), self._stop.wait())
+        return await agent.tools.run(call, self._stop, budget, parent)
 
     async def _wait(self, wait: plan.Wait) -> None:
         if wait.phase == pb.PHASE_CANCELLING:

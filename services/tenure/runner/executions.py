@@ -60,6 +60,7 @@ class Executions:
             execution, task = self._held.get(execution_id, (None, None))
             if execution and task and not (execution.leaving or task.cancelling()):
                 log.warning("lost the lease of session %s", execution.lease.session_id)
+                execution.stop(notes.SHUT_DOWN)  # A cancelled query can take seconds to end.
                 task.cancel()
 
     async def drain(self, deadline_s: float, hurry: asyncio.Event) -> None:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tenure import v1 as pb
 from tenure.core import limits
+from tenure.core.errors import session_not_found
 from tenure.runner.hub import LiveAnswer
 
 # What a stream keeps for a client that lags. Past it, events are read from Postgres again.
@@ -25,7 +26,8 @@ class Follower:
         self._stream = stream
         self.session_id, self.tag = follow.session_id, follow.tag
         self.seq = self.known_seq = follow.after_seq if follow.HasField("after_seq") else -1
-        self.admitted = False  # Nothing goes out before the session is known to be the caller's.
+        self.birth: int | None = None  # Set once the session is known to be the caller's.
+        self._heard: dict[int, int] = {}  # Until then, the last event heard of, by birth.
         self.failure: pb.Failure | None = None
         self.queue: deque[tuple[pb.Event, int]] = deque()
         self._spelled = ("", 0, 0)  # An answer, and the bytes of its text and reasoning sent.
@@ -34,10 +36,14 @@ class Follower:
     def behind(self) -> bool:
         return not self.queue and self.seq < self.known_seq
 
-    def offer(self, events: Sequence[pb.Event]) -> None:
-        if self._stream.queued_bytes < QUEUED_BYTES:
+    def admit(self, birth: int, last_seq: int) -> None:
+        self.birth = birth
+        self.advance(birth, max(last_seq, self._heard.get(birth, -1)))
+
+    def offer(self, birth: int, events: Sequence[pb.Event]) -> None:
+        self.advance(birth, events[-1].seq)
+        if birth == self.birth and self._stream.queued_bytes < QUEUED_BYTES:
             self.enqueue(events)
-        self.known_seq = max(self.known_seq, events[-1].seq)
         self.touch(urgent=events[-1].HasField("status_changed"))
 
     def enqueue(self, events: Sequence[pb.Event]) -> None:
@@ -46,8 +52,12 @@ class Follower:
                 self.queue.append((event, size := event.ByteSize()))
                 self._stream.queued_bytes += size
 
-    def advance(self, last_seq: int) -> None:
-        if last_seq > self.known_seq:
+    def advance(self, birth: int, last_seq: int) -> None:
+        if self.birth is None:
+            self._heard[birth] = max(last_seq, self._heard.get(birth, -1))
+        elif birth > self.birth:
+            self.fail(session_not_found(self.session_id).failure)
+        elif birth == self.birth and last_seq > self.known_seq:
             self.known_seq = last_seq
             self.touch(urgent=False)
 
@@ -73,7 +83,7 @@ class Follower:
             self.queue.popleft()
             self._stream.queued_bytes -= size
             self.seq, room = event.seq, room - size - len(self.session_id)
-        if live and live.seq == self.seq and room > 0:
+        if live and (live.birth, live.seq) == (self.birth, self.seq) and room > 0:
             room -= self._spell(frame, live.message_id, live.text, live.reasoning)
         return room
 

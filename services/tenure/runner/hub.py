@@ -7,10 +7,16 @@ from typing import Protocol
 from tenure import v1 as pb
 
 
+def birth_of(session: pb.Session) -> int:
+    """Tells a session from a deleted one that had the same id, maybe in another project."""
+    return session.create_time.ToMicroseconds()
+
+
 @dataclass(slots=True, eq=False)
 class LiveAnswer:
     """The text so far, as UTF-8. Followers read what they lack, so a slow one costs nothing."""
 
+    birth: int
     message_id: str
     seq: int  # The answer was still open after this event.
     text: bytearray = field(default_factory=bytearray)
@@ -19,8 +25,8 @@ class LiveAnswer:
 
 
 class Listener(Protocol):
-    def offer(self, events: Sequence[pb.Event]) -> None: ...
-    def advance(self, last_seq: int) -> None: ...
+    def offer(self, birth: int, events: Sequence[pb.Event]) -> None: ...
+    def advance(self, birth: int, last_seq: int) -> None: ...
     def touch(self, *, urgent: bool) -> None: ...
     def fail(self, failure: pb.Failure) -> None: ...
 
@@ -38,9 +44,9 @@ class Hub:
         if not self.listeners[session_id]:
             del self.listeners[session_id]
 
-    def announce(self, events: Sequence[pb.Event]) -> None:
+    def announce(self, session: pb.Session, events: Sequence[pb.Event]) -> None:
         """Consecutive committed events of one session. They may be old, or follow a gap."""
-        session_id = events[0].session_id
+        session_id = session.id
         if live := self.live.get(session_id):
             for event in events:
                 if event.seq == live.seq + 1:
@@ -48,11 +54,12 @@ class Hub:
                     if event.HasField("answer_ended"):
                         self.end_answer(session_id, live)
         for listener in self.listeners.get(session_id, ()):
-            listener.offer(events)
+            listener.offer(birth_of(session), events)
 
     def begin_answer(self, session_id: str, live: LiveAnswer) -> None:
         # A runner that has lost the session may still be heard from.
-        if session_id not in self.live or self.live[session_id].seq <= live.seq:
+        other = self.live.get(session_id)
+        if other is None or (other.birth, other.seq) <= (live.birth, live.seq):
             self.live[session_id] = live
 
     def answer_grew(self, session_id: str, live: LiveAnswer) -> None:

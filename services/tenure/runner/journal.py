@@ -62,7 +62,7 @@ class Journal:
         if missed := await _patiently(read):
             for event in missed:
                 self.history.apply(event)
-            self._log.hub.announce(missed)
+            self._log.hub.announce(session, missed)
         self.session = session
 
     def record(self, event: pb.Event, content: bytes | None = None) -> None:

@@ -18,6 +18,7 @@ from tenure.v1.ownership_service_pb2_grpc import OwnershipServiceStub
 HEARTBEAT_S = 1
 # A replica that answers no heartbeat for this long is given up for another.
 SILENCE_S = 4
+FIRST_ANSWER_S = 1.5
 RETRY_S = 0.1
 CALL_TIMEOUT_S = 3
 # Work stops when this share of the lease has passed, so it has stopped before a successor starts.
@@ -45,8 +46,7 @@ class OwnershipLink:
         self._trusted_until = 0.0
         self._stream_up = False
         self.owner_id = identity.owner_id
-        self.ready = asyncio.Event()
-        self.attached = False
+        self.attached = asyncio.Event()  # A stream is up, and leases were renewed since it came up.
         self.draining = False
 
     @property
@@ -82,7 +82,7 @@ class OwnershipLink:
             self._beat_now = Bell()
             call = self._stub.Attach(self._heartbeats(self._beat_now), metadata=self._credentials)
             try:
-                async with asyncio.timeout(SILENCE_S) as silence:
+                async with asyncio.timeout(FIRST_ANSWER_S) as silence:
                     async for response in call:
                         silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
                         if not self._stream_up:
@@ -95,14 +95,15 @@ class OwnershipLink:
                     log.warning("no stream to the ownership service; trying again")
             finally:
                 call.cancel()
-                self._stream_up = self.attached = False
+                self._stream_up = False
+                self.attached.clear()
             await asyncio.sleep(RETRY_S)
 
     async def doubt_forever(self, holder: Holder) -> None:
         """With no stream, leases may be revoked at any moment, and only Postgres can say so."""
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            if not self.attached:
+            if not self.attached.is_set():
                 holder.reconsider(reread=True)
 
     async def _heartbeats(self, beat_now: Bell) -> AsyncIterator[pb.AttachRequest]:
@@ -134,8 +135,8 @@ class OwnershipLink:
             lapse = asyncio.get_running_loop().call_later(
                 self._trusted_until - time.monotonic(), lambda: holder.abort(list(holder.ids))
             )
-            if not self.attached and self._stream_up and attachment == self._heartbeat.attachment:
-                self.attached = True
-                self.ready.set()
+            same_stream = self._stream_up and attachment == self._heartbeat.attachment
+            if same_stream and not self.attached.is_set():
+                self.attached.set()
                 holder.reconsider()
             await self._renew_now.wait(lease_s / 3)

@@ -31,7 +31,7 @@ from tenure.runner.session_service import SessionService
 from tenure.runner.watch import Sources
 from tenure.store.append import Appender
 from tenure.store.events import Events
-from tenure.store.sessions import Head, Sessions
+from tenure.store.sessions import Sessions
 from tenure.store.tokens import Caller, Role, Tokens
 from tenure.v1 import runner_service_pb2, session_service_pb2
 
@@ -77,12 +77,7 @@ async def serve_runner(
         dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
         control = Control(log, dispatcher)
 
-        def relay_from_owner(head: Head) -> None:
-            if lease := head.lease:
-                last_seq = head.session.last_seq
-                relays.track(lease.session_id, last_seq, lease.owner_id, lease.owner_address)
-
-        sources = Sources(hub, sessions, events, relay_from_owner)
+        sources = Sources(hub, sessions, events, relays.track)
         for_clients = SessionService(log, control, sources, host.config, workspace, roots)
         for_runners = RunnerService(
             owner_id, executions, control, replace(sources, on_follow=lambda _: None)
@@ -95,7 +90,7 @@ async def serve_runner(
         )
 
         async def announce() -> None:
-            await link.ready.wait()
+            await link.attached.wait()
             announce_ready("runner", owner_id, listener.address)
 
         background.spawn(link.attach_forever(executions))

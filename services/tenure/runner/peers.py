@@ -1,5 +1,6 @@
 """Calls to other runners."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from tenure.rpc import Metadata, open_channel
 from tenure.v1.runner_service_pb2_grpc import RunnerServiceStub
 
 RUN_TIMEOUT_S = 2
+IDLE_S = 60
 
 
 class Peer:
@@ -19,6 +21,7 @@ class Peer:
         self.channel = open_channel(address)
         self._stub = RunnerServiceStub(self.channel)
         self._credentials = credentials
+        self.used_at = 0.0
         self.relay = FollowStream(self._open_relay, address, background)
 
     async def run(self, lease: pb.Lease) -> None:
@@ -49,7 +52,14 @@ class Peers:
     def at(self, address: str) -> Peer:
         if address not in self._by_address:
             self._by_address[address] = Peer(address, self._credentials, self._background)
+        self._by_address[address].used_at = time.monotonic()
         return self._by_address[address]
+
+    async def close_idle(self) -> None:
+        """Addresses change with each deployment, and gRPC would dial a dead one for ever."""
+        for address, peer in list(self._by_address.items()):
+            if len(peer.relay) == 0 and time.monotonic() - peer.used_at > IDLE_S:
+                await self._by_address.pop(address).channel.close()
 
     async def aclose(self) -> None:
         for peer in self._by_address.values():

@@ -12,37 +12,38 @@ from contextlib import suppress
 from tenure import v1 as pb
 from tenure.core import ids
 from tenure.core.errors import TenureError, session_not_found
-from tenure.runner.hub import Hub, LiveAnswer
+from tenure.runner.hub import Hub, LiveAnswer, birth_of
 from tenure.runner.peers import Peer, Peers
-from tenure.store.sessions import Sessions
+from tenure.store.sessions import Head, Sessions
 
 POLL_S = 0.25
 
 
 class Relay:
-    def __init__(self, hub: Hub, peer: Peer, session_id: str, owner_id: str, seq: int) -> None:
-        self._hub, self._peer, self._session_id, self._seq = hub, peer, session_id, seq
+    def __init__(self, hub: Hub, peer: Peer, session: pb.Session, owner_id: str) -> None:
+        self._hub, self._peer, self._session = hub, peer, session
+        self._seq = session.last_seq
         self.owner_id: str | None = owner_id
         self._live: LiveAnswer | None = None
-        self._follow = peer.relay.follow(session_id, seq, self._take)
+        self._follow = peer.relay.follow(session.id, self._seq, self._take)
 
     def close(self) -> None:
         self._peer.relay.unfollow(self._follow)
-        self._hub.end_answer(self._session_id, self._live)
+        self._hub.end_answer(self._session.id, self._live)
         self.owner_id = None
 
     def _take(self, update: pb.Update) -> None:
         if update.HasField("event"):
             self._seq = update.event.seq
-            self._hub.announce([update.event])
+            self._hub.announce(self._session, [update.event])
         elif update.HasField("delta"):
             delta = update.delta
             if self._live is None or self._live.message_id != delta.message_id:
-                self._live = LiveAnswer(delta.message_id, self._seq)
-                self._hub.begin_answer(self._session_id, self._live)
+                self._live = LiveAnswer(birth_of(self._session), delta.message_id, self._seq)
+                self._hub.begin_answer(self._session.id, self._live)
             self._live.text += delta.text.encode()
             self._live.reasoning += delta.reasoning.encode()
-            self._hub.answer_grew(self._session_id, self._live)
+            self._hub.answer_grew(self._session.id, self._live)
         else:
             self.close()
 
@@ -55,15 +56,17 @@ class Relays:
         self._peers = peers
         self._relays: dict[str, Relay] = {}
 
-    def track(self, session_id: str, last_seq: int, owner_id: str, owner_address: str) -> None:
-        """Relay a session from this owner, if anyone watches it and the owner is another runner."""
-        relay = self._relays.get(session_id)
-        if relay and relay.owner_id == owner_id:
+    def track(self, head: Head) -> None:
+        """Relay a session from its owner, if anyone watches it and that is another runner."""
+        session, lease = head.session, head.lease
+        relay = self._relays.get(session.id)
+        if relay and lease and relay.owner_id == lease.owner_id:
             return
-        self._close(session_id)
-        if owner_address and owner_id != self._owner_id and session_id in self._hub.listeners:
-            peer = self._peers.at(owner_address)
-            self._relays[session_id] = Relay(self._hub, peer, session_id, owner_id, last_seq)
+        self._close(session.id)
+        elsewhere = lease and lease.owner_address and lease.owner_id != self._owner_id
+        if lease and elsewhere and session.id in self._hub.listeners:
+            peer = self._peers.at(lease.owner_address)
+            self._relays[session.id] = Relay(self._hub, peer, session, lease.owner_id)
 
     async def poll_forever(self, running_here: Callable[[], Collection[str]]) -> None:
         while True:
@@ -74,22 +77,22 @@ class Relays:
             if elsewhere := set(filter(ids.NAME.fullmatch, elsewhere)):
                 with suppress(TenureError):
                     await self._poll(elsewhere)
+            await self._peers.close_idle()
             # However many sessions are watched, polling takes at most a fifth of the time.
             await asyncio.sleep(min(max(POLL_S, 4 * (time.monotonic() - began)), 2))
 
     async def _poll(self, session_ids: set[str]) -> None:
         listeners = {each: list(self._hub.listeners[each]) for each in session_ids}
-        positions = await self._sessions.positions(list(session_ids))
-        for session_id, following in listeners.items():
-            at = positions.get(session_id)
+        heads = await self._sessions.heads(list(listeners))
+        for (session_id, following), head in zip(listeners.items(), heads, strict=True):
             # Whoever came after the question may know of a session that it did not find.
             for listener in self._hub.listeners.get(session_id, set()).intersection(following):
-                if at:
-                    listener.advance(at.last_seq)
+                if head:
+                    listener.advance(birth_of(head.session), head.session.last_seq)
                 else:
                     listener.fail(session_not_found(session_id).failure)
-            if at:
-                self.track(session_id, at.last_seq, at.owner_id, at.owner_address)
+            if head:
+                self.track(head)
 
     def _close(self, session_id: str) -> None:
         if relay := self._relays.pop(session_id, None):

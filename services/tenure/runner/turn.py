@@ -17,7 +17,7 @@ from tenure.llm.errors import ModelError, retry_delay_s
 from tenure.llm.providers import Providers
 from tenure.llm.request import RequestBuilder
 from tenure.runner import spans
-from tenure.runner.hub import Hub, LiveAnswer
+from tenure.runner.hub import Hub, LiveAnswer, birth_of
 
 ERROR_WIDTH = 400
 
@@ -43,12 +43,14 @@ class Setup:
 
 
 class Turn:
-    def __init__(self, hub: Hub, session_id: str, setup: Setup, ask: Ask) -> None:
+    def __init__(self, hub: Hub, session: pb.Session, setup: Setup, ask: Ask) -> None:
         self.id = new_id("msg")
         self.setup = setup
-        self._hub, self._session_id, self._ask = hub, session_id, ask
-        self._draft = Draft(lambda: hub.answer_grew(session_id, self._live))
-        self._live = LiveAnswer(self.id, -1, self._draft.text.utf8, self._draft.reasoning.utf8)
+        self._hub, self._session_id, self._ask = hub, session.id, ask
+        self._draft = Draft(lambda: hub.answer_grew(self._session_id, self._live))
+        self._live = LiveAnswer(
+            birth_of(session), self.id, -1, self._draft.text.utf8, self._draft.reasoning.utf8
+        )
         self._span: trace.Span = trace.INVALID_SPAN
         self.started = pb.Event(
             turn_started=pb.TurnStarted(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tenure import v1 as pb
 from tenure.concurrency import Background, Bell
 from tenure.core import limits
-from tenure.core.errors import TenureError, bad_request
+from tenure.core.errors import TenureError, bad_request, session_not_found
 from tenure.runner.follower import Follower
-from tenure.runner.hub import Hub
+from tenure.runner.hub import Hub, birth_of
 from tenure.store.events import Events
 from tenure.store.sessions import Head, Sessions
 
@@ -102,35 +102,35 @@ class WatchStream:
             self._drop(session_id, tag)
 
     async def _read_what_is_missing(self) -> None:
-        if new := [follower for follower in self._marked if not follower.admitted]:
+        if new := [follower for follower in self._marked if follower.birth is None]:
             await asyncio.gather(*map(self._admit, new))
-        behind = [f for f in self._marked if f.admitted and f.behind and not f.failure]
+        behind = [f for f in self._marked if f.birth and f.behind and not f.failure]
         if behind := behind[:READS_AT_ONCE]:
-            await asyncio.gather(
-                *(self._catch_up(f, limits.PAGE_BYTES // len(behind)) for f in behind)
-            )
+            size = limits.PAGE_BYTES // len(behind)
+            await asyncio.gather(*(self._catch_up(follower, size) for follower in behind))
 
     async def _admit(self, follower: Follower) -> None:
         try:
             head = await self._sources.sessions.head(follower.session_id, self._project)
             if not -1 <= follower.seq <= head.session.last_seq:
                 raise bad_request(f"session {follower.session_id} has no event {follower.seq}")
-            follower.advance(head.session.last_seq)
+            follower.admit(birth_of(head.session), head.session.last_seq)
             self._sources.on_follow(head)
         except TenureError as error:
             follower.failure = error.failure
-        follower.admitted = True
 
     async def _catch_up(self, follower: Follower, size: int) -> None:
         try:
-            page = await self._sources.events.page(follower.session_id, follower.seq, size=size)
+            assert follower.birth is not None
+            page = await self._sources.events.page(
+                follower.session_id, follower.seq, size=size, birth=follower.birth
+            )
+            if not page:
+                raise session_not_found(follower.session_id)
+            if follower in self._marked:
+                follower.enqueue(page)
         except TenureError as error:
             follower.failure = error.failure
-            return
-        if not page:  # It was deleted.
-            follower.admitted, follower.known_seq = False, follower.seq
-        elif follower in self._marked:
-            follower.enqueue(page)
 
     def _frame(self) -> tuple[pb.WatchResponse, bool]:
         """The next frame, and whether more is ready to follow it."""
@@ -140,10 +140,9 @@ class WatchStream:
         for follower in list(self._marked):
             if room <= 0:
                 break
-            if not follower.admitted:
-                continue
             if follower.failure:
                 self._end(follower, frame)
+            if follower.failure or follower.birth is None:
                 continue
             room = follower.fill(frame, room, self._sources.hub.live.get(follower.session_id))
             del self._marked[follower]

@@ -17,13 +17,15 @@ from tenure.core.summary import status_name, summarize
 from tenure.faults import fault_point
 from tenure.store.database import Database, Row, jsonb
 
-# A larger commit goes by itself, so that no other session waits for it.
+# A larger commit goes by itself, like one that must wait for a lock, and holds up no other.
 GROUPED_BYTES = 256 * limits.KIB
 
 AFTER_PHASES = {
     phase: [name for source, name in phases.NAMES.items() if phases.may_enter(phase, source=source)]
     for phase in phases.RULES
 }
+
+Announce = Callable[[pb.Session, Sequence[pb.Event]], None]
 
 
 class Refusal(StrEnum):
@@ -67,9 +69,7 @@ class Commit:
 
 
 class Appender:
-    def __init__(
-        self, database: Database, announce: Callable[[Sequence[pb.Event]], None] | None = None
-    ) -> None:
+    def __init__(self, database: Database, announce: Announce | None = None) -> None:
         self._database = database
         self._announce = announce
         self._grouped = Batcher(self._write)
@@ -77,10 +77,10 @@ class Appender:
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
         fault_point("before_commit")
-        if commit.size <= GROUPED_BYTES:
-            outcome, final_seq, time = await self._grouped(commit)
-        else:
-            [(outcome, final_seq, time)] = await self._call([commit])
+        row = await self._grouped(commit) if commit.size <= GROUPED_BYTES else None
+        if row is None or row[0] == "locked":
+            [row] = await self._call([commit], patient=True)
+        outcome, final_seq, time = row
         if outcome == "missing":
             raise session_not_found(commit.seen.id)
         if outcome != "committed":
@@ -88,24 +88,24 @@ class Appender:
         fault_point("after_commit")
         _stamp(commit, final_seq, time)
         if self._announce and commit.events:
-            self._announce(commit.events)
+            self._announce(commit.after, commit.events)
         return commit.after
 
     async def _write(self, commits: list[Commit]) -> Sequence[Row | BaseException]:
         try:
-            return await self._call(commits)
+            return await self._call(commits, patient=False)
         except psycopg.Error as error:
             if len(commits) == 1:
                 return [error]
             # Postgres refused something in the group. Only the commit at fault may fail.
             return [(await self._write([commit]))[0] for commit in commits]
 
-    async def _call(self, commits: list[Commit]) -> list[Row]:
+    async def _call(self, commits: list[Commit], *, patient: bool) -> list[Row]:
         order = sorted(range(len(commits)), key=lambda index: commits[index].seen.id)
         payload = bytearray()
         described = [_describe(commits[index], payload) for index in order]
         rows = await self._database.fetch(
-            "select * from tenure_append(%b, %b)", (jsonb(described), payload)
+            "select * from tenure_append(%b, %b, %b)", (jsonb(described), payload, patient)
         )
         return [row for _, row in sorted(zip(order, rows, strict=True))]
 

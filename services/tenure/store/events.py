@@ -19,13 +19,16 @@ BYTES_BEFORE: Final = "sum(length(data)) over (order by seq) - length(data) as b
 PAGES: Final = f"""
 select nth, page.*
 from jsonb_to_recordset(%b)
-    as want (nth int, session_id text, after_seq bigint, items int, bytes int),
+    as want (nth int, session_id text, after_seq bigint, items int, bytes int, birth bigint),
 lateral (
     select {COLUMNS} from (
         select *, {BYTES_BEFORE} from session_event
         where session_id = want.session_id and seq > want.after_seq order by seq limit want.items
     ) as events where bytes_before < want.bytes order by seq
 ) as page
+where want.birth is null or want.birth = (
+    select extract(epoch from time_created) * 1000000 from session where id = want.session_id
+)
 """
 
 INBOX: Final = f"""
@@ -48,6 +51,7 @@ class _Want(NamedTuple):
     after_seq: int
     items: int
     bytes: int
+    birth: int | None
 
 
 class Events:
@@ -61,8 +65,10 @@ class Events:
         after_seq: int,
         items: int = limits.PAGE_ITEMS,
         size: int = limits.PAGE_BYTES,
+        birth: int | None = None,
     ) -> list[pb.Event]:
-        rows = await self._pages(_Want(session_id, after_seq, items, size))
+        """With `birth`, only of a session that was created in that microsecond."""
+        rows = await self._pages(_Want(session_id, after_seq, items, size, birth))
         return [_decode(session_id, *row) for row in rows]
 
     async def between(self, session_id: str, after_seq: int, last: int) -> AsyncIterator[pb.Event]:

@@ -23,6 +23,14 @@ lateral (
 order by s.wake_attempts, s.time_updated
 """
 
+NEEDING_ATTENTION: Final = """
+select * from session_lease where execution_id = any(array(
+    select id from session_execution
+    where owner_id = any(%s) and expires_at > now()
+      and (phase in ('ready', 'cancelling') or news_at > now() - interval '2 s')
+))
+"""
+
 RENEW: Final = """
 update session_execution set expires_at = now() + %(lease_ms)s * interval '1 ms'
 where id = any(array(
@@ -96,12 +104,8 @@ class Leases:
         return list(map(decode_lease, rows))
 
     async def needing_attention(self, owner_ids: list[str]) -> list[pb.Lease]:
-        """Leases whose owner may not have heard of them, or of their interrupt."""
-        rows = await self._database.fetch(
-            "select * from session_lease where owner_id = any(%s)"
-            " and phase in ('ready', 'cancelling') and expires_at > now()",
-            [owner_ids],
-        )
+        """Leases whose owner may not have heard of them, or of what a client has done."""
+        rows = await self._database.fetch(NEEDING_ATTENTION, [owner_ids])
         return list(map(decode_lease, rows))
 
     async def page(self, after_session_id: str, items: int) -> list[pb.Lease]:

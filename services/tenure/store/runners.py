@@ -1,6 +1,7 @@
 """Which runners exist, how busy they are, and when they count as gone."""
 
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Final
 
 from tenure.core.placement import SUSPECT_ATTEMPTS, RunnerLoad
@@ -36,7 +37,8 @@ from runner where capacity > 0 and heard_at > now() - %s * interval '1 s'
 REVOKE: Final = """
 with gone as (
     delete from runner
-    where id in (select id from runner where attached_until < now() for update skip locked)
+    where now() < %s::timestamptz
+      and id in (select id from runner where attached_until < now() for update skip locked)
     returning id
 ), revoked as (
     update session_execution set expires_at = '2000-01-01'
@@ -45,7 +47,7 @@ with gone as (
         order by session_id for no key update
     ))
 )
-select id from gone
+select now(), array(select id from gone)
 """
 
 
@@ -73,6 +75,11 @@ class Runners:
         rows = await self._database.fetch(LOADS, (SUSPECT_ATTEMPTS, heard_within_s))
         return [RunnerLoad(*row) for row in rows]
 
-    async def revoke_gone(self) -> list[str]:
-        """Forget the runners that no replica vouches for, and end their leases."""
-        return [owner_id for (owner_id,) in await self._database.fetch(REVOKE)]
+    async def revoke_gone(self, not_after: datetime | None) -> tuple[datetime, list[str]]:
+        """Forget the runners that no replica vouches for, and end their leases.
+
+        Returns the database's time and those runners. If it runs after `not_after`, it does
+        nothing: whatever held it up has held up their reports too.
+        """
+        [(now, gone)] = await self._database.fetch(REVOKE, [not_after])
+        return now, gone

@@ -26,12 +26,6 @@ select {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
 lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
 """
 
-POSITIONS: Final = f"""
-select s.id, s.last_seq, coalesce(lease.owner_id, ''), coalesce(lease.owner_address, '')
-from jsonb_array_elements_text(%b) as want (id),
-lateral (select id, last_seq from session where id = want.id limit 1) s {WITH_LEASE}
-"""
-
 RECENT_FIRST: Final = "order by time_updated desc, id desc"
 
 
@@ -43,17 +37,10 @@ class Head:
     lease: pb.Lease | None
 
 
-@dataclass(frozen=True, slots=True)
-class Position:
-    last_seq: int
-    owner_id: str  # Empty, like the address, if there is no lease.
-    owner_address: str
-
-
 class Sessions:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._heads = Batcher(self._read_heads)
+        self._heads = Batcher(self.heads)
 
     async def head(self, session_id: str, project: str | None = None) -> Head:
         """With a project, other projects' sessions do not exist."""
@@ -61,10 +48,6 @@ class Sessions:
         if head is None or project not in (None, head.session.project):
             raise session_not_found(session_id)
         return head
-
-    async def positions(self, session_ids: list[str]) -> dict[str, Position]:
-        rows = await self._database.fetch(POSITIONS, [jsonb(session_ids)])
-        return {row[0]: Position(*row[1:]) for row in rows}
 
     async def page(
         self, project: str, directory: str, before: tuple[datetime, str], items: int
@@ -97,7 +80,7 @@ class Sessions:
     async def delete(self, session_id: str) -> None:
         await self._database.fetch("delete from session where id = %s", [session_id])
 
-    async def _read_heads(self, session_ids: list[str]) -> list[Head | None]:
+    async def heads(self, session_ids: list[str]) -> list[Head | None]:
         rows = await self._database.fetch(HEADS, [jsonb(list(set(session_ids)))])
         heads = {head.session.id: head for head in map(_decode, rows)}
         return [heads.get(session_id) for session_id in session_ids]

@@ -145,7 +145,7 @@ class AttachResponse(_message.Message):
     LEASES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
-        """Leases that need the runner's attention: new ones, and ones with an interrupt. May repeat."""
+        """Leases that need the runner's attention: new ones, and ones with news. They may repeat."""
 
     def __init__(
         self,

@@ -38,6 +38,9 @@ class Stop:
             self.reason = reason
             self.requested.set_result(reason)
 
+    async def wait(self) -> None:
+        await asyncio.shield(self.requested)
+
     def check(self) -> None:
         """Safe to call from a thread."""
         if self.reason:

@@ -2,24 +2,25 @@
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 
 from pydantic import Field
 
 from tenure.core import limits
-from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread
+from tenure.runner.tools import reaper
+from tenure.runner.tools.base import Scope, Tool, ToolError
 
 DEFAULT_TIMEOUT_S = 120
 SECRET_PREFIXES = ("TENURE_", "OTEL_", "PGPASS", "PGSSL")
 
 # Standard input is a socket whose other end only the runner holds. It closes however the runner
-# dies, and the first line then kills the process group. The exit status comes back through it.
+# dies, and the first line then kills the command. The exit status comes back through it.
 KEEPER = """
-{ read -r _; kill -KILL 0; } <&0 >/dev/null 2>&1 &
+{ read -r _; "$2" -I -S "$3"; kill -KILL 0; } <&0 >/dev/null 2>&1 &
 bash -c "$1" </dev/null 2>&1
 echo $? >&0
 """
@@ -41,7 +42,6 @@ class Bash(Tool):
 
     async def run(self, scope: Scope) -> str:
         timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S
-        scope.stop.check()
         lifeline, theirs = socket.socketpair()
         with lifeline:
             with theirs:
@@ -55,11 +55,9 @@ class Bash(Tool):
                         return_when=asyncio.FIRST_COMPLETED,
                     )
                 finally:
-                    # The leader is not reaped yet, so its id is still this group's.
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-                    text = output.close()
-                    await in_thread(process.wait)
+                    output.stop_reading()
+                    await asyncio.shield(asyncio.to_thread(_end, process))
+                text = output.text()
 
         if not output.ended.done():
             raise ToolError(
@@ -72,7 +70,7 @@ class Bash(Tool):
     def _start(self, scope: Scope, lifeline: socket.socket) -> subprocess.Popen[bytes]:
         # Not the loop's own subprocesses: they fork the whole runner, where this uses vfork.
         return subprocess.Popen(
-            ["bash", "--norc", "-c", KEEPER, "bash", self.command],
+            ["bash", "--norc", "-c", KEEPER, "bash", self.command, sys.executable, reaper.__file__],
             cwd=scope.permissions.directory,
             env=_environment(scope.secret_variables),
             stdin=lifeline.fileno(),
@@ -95,9 +93,11 @@ class _Output:
         self._loop.add_reader(self._pipe, self._read_output)
         self._loop.add_reader(self._lifeline, self._read_status)
 
-    def close(self) -> str:
+    def stop_reading(self) -> None:
         self._loop.remove_reader(self._lifeline)
         self._loop.remove_reader(self._pipe)
+
+    def text(self) -> str:
         with suppress(BlockingIOError):
             self._data += os.read(self._pipe, limits.MIB)  # No pipe holds more.
         return self._data[: limits.STORED_OUTPUT_BYTES].decode(errors="replace")
@@ -123,6 +123,11 @@ class _Output:
     def _end(self, problem: str) -> None:
         if not self.ended.done():
             self.ended.set_result(problem)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    reaper.kill_session(process.pid)  # Before it is reaped, while its id is still its own.
+    process.wait()
 
 
 def _environment(secret_variables: Collection[str]) -> dict[str, str]:

@@ -77,6 +77,7 @@ class Toolbox:
         scope = Scope(self._permissions, self._secret_variables, stop, output_bytes, path)
         span = spans.start_tool(parent, call)
         try:
+            stop.check()
             output, error = await prepared.tool.run(scope), ""
         except ToolError as failure:
             output, error = failure.output, str(failure)

@@ -6,9 +6,10 @@
 --   fenced     the writer's lease has ended
 --   duplicate  the input's id is taken
 --   missing    there is no such session
+--   locked     only if not `patient`: the session's row was not free, and nothing waited for it
 --
 -- Events and contents give their bytes as a `start` and a `size` in `payload`.
-create or replace function tenure_append(commits jsonb, payload bytea)
+create or replace function tenure_append(commits jsonb, payload bytea, patient boolean)
 returns table (outcome text, final_seq bigint, commit_time timestamptz)
 language plpgsql set enable_seqscan = off as $$
 declare
@@ -31,10 +32,13 @@ begin
             on conflict do nothing;
         end if;
 
+        if patient then
+            perform from session where id = c.session_id for no key update;
+        end if;
         select last_seq, summary_seq, status, wake_attempts into s
-        from session where id = c.session_id for no key update;
+        from session where id = c.session_id for no key update skip locked;
         if not found then
-            outcome := 'missing';
+            outcome := case when patient then 'missing' else 'locked' end;
             return next;
             continue;
         end if;
@@ -43,6 +47,12 @@ begin
             select seq, time into final_seq, commit_time from session_event
             where session_id = c.session_id and seq > c.seen_seq and id = (c.events->-1->>'id')::uuid;
             outcome := case when found then 'committed' else 'stale' end;
+            -- Told "committed", a writer goes on to act, though a successor may have done so since.
+            if found and c.execution_id is not null and not c.releases and not exists (
+                select from session_execution where id = c.execution_id and expires_at > now()
+            ) then
+                outcome := 'fenced';
+            end if;
             return next;
             continue;
         end if;
@@ -59,6 +69,7 @@ begin
         -- The fence. A writer without a claim may only ask for an interrupt, or end one.
         update session_execution
         set phase = coalesce(c.phase, phase),
+            news_at = case when c.execution_id is null then now() end,
             assistant_message_id = coalesce(c.turn->>'id', assistant_message_id),
             assistant_seq = coalesce(s.last_seq + (c.turn->>'nth')::int, assistant_seq)
         where session_id = c.session_id
