@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint chaos failover generate
+.PHONY: demo test lint chaos failover endless generate
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
@@ -25,6 +25,9 @@ chaos: .venv/installed  ## The soak. SEED and FAULTS choose the run.
 
 failover: .venv/installed  ## Times takeovers.
 	$(BIN)/python -m tests.benchmarks.failover
+
+endless: .venv/installed  ## Times sessions of 5,000 turns, and the pause at a compaction.
+	$(BIN)/python -m tests.benchmarks.endless
 
 generate: .venv/installed-lint  ## Writes gen/ from proto/.
 	$(BIN)/python scripts/generate.py

@@ -18,6 +18,7 @@ def postgres(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _model():
     with ScriptedModel() as model:
+        model.windows.update(small=8000, medium=32_000, unlisted=6000)
         yield model
 
 
@@ -40,6 +41,9 @@ def cluster(postgres, _model, tmp_path_factory):
         [providers.scripted.models.small]
         context = 8000
         output = 500
+        [providers.scripted.models.medium]
+        context = 32000
+        output = 2000
         [providers.impatient]
         base_url = "{_model.url}"
         max_attempts = 2
@@ -52,7 +56,7 @@ def cluster(postgres, _model, tmp_path_factory):
     """
     folder = tmp_path_factory.mktemp("shared")
     keys = {"SCRIPTED_KEY": KEY, "COPY_OF_IT": KEY}
-    with Cluster(folder, postgres.new_database(), config, environment=keys) as shared:
+    with Cluster(folder, postgres.new_database(), config, compactors=1, environment=keys) as shared:
         yield shared.start(runners=1)
         assert "Traceback" not in shared.logs()
         assert KEY not in shared.logs()

@@ -8,6 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tenure import v1 as pb
 from tenure.client import TenureError
+from tenure.compaction.main import COMPACTION_SERVICE
 from tenure.core import limits, notes
 from tenure.ownership.main import OWNERSHIP_SERVICE
 from tenure.rpc import CODES, bearer
@@ -19,7 +20,7 @@ from tests.support.waiting import eventually, is_gone, pid_in
 
 METHODS = {
     method.name: method
-    for service in (SESSION_SERVICE, RUNNER_SERVICE, OWNERSHIP_SERVICE)
+    for service in (SESSION_SERVICE, RUNNER_SERVICE, OWNERSHIP_SERVICE, COMPACTION_SERVICE)
     for method in service.methods
 }
 
@@ -36,7 +37,8 @@ def rpc(cluster, service_token):
     async def call(name, token=None, **fields):
         method = METHODS[name]
         service = method.containing_service
-        host = cluster.replicas[0] if service is OWNERSHIP_SERVICE else cluster.runners[0]
+        hosts = {OWNERSHIP_SERVICE: cluster.replicas, COMPACTION_SERVICE: cluster.compactors}
+        [host] = hosts.get(service, cluster.runners)
         if token is None:
             token = cluster.token if service is SESSION_SERVICE else service_token
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()

@@ -11,6 +11,7 @@ async def test_a_short_soak_breaks_no_promise(tmp_path):
     report = await soak(tmp_path, seed=3, faults=20, sessions=30)
     assert report.violations == []
     assert report.events["recoveries"] > 0
+    assert report.events["compaction_ended"] > 0
 
 
 @pytest.mark.timeout(300)

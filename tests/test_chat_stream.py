@@ -8,7 +8,7 @@ import pytest
 from tenure import v1 as pb
 from tenure.llm.chat import Decoder
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, refusal
+from tenure.llm.errors import ModelError, Overflow, refusal
 from tenure.llm.request import RequestBuilder
 
 
@@ -107,10 +107,36 @@ def test_reasoning_and_signatures_go_back_only_to_their_own_model():
     history = [pb.Message(assistant=pb.AssistantMessage(model="p/m", parts=parts))]
 
     def sent_to(model):
-        return json.loads(RequestBuilder(model, pb.RequestSetup()).body(history, 1))["messages"][1]
+        return json.loads(RequestBuilder(model, pb.RequestSetup()).body(history, 1))["messages"][0]
 
     same, other = sent_to("p/m"), sent_to("p/other")
     assert same["reasoning_details"] == [details[0] | {"text": "hmm", "signature": "sig"}]
     assert same["tool_calls"][0]["extra_content"] == {"google": "sig"}
     assert other["content"] == "hmm"
     assert "sig" not in json.dumps(other)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "window"),
+    [
+        (
+            400,
+            "This model's maximum context length is 128000 tokens. However, you sent 130000",
+            128_000,
+        ),
+        (400, "request (2009 tokens) exceeds the available context size (512 tokens)", 512),
+        (400, "prompt is too long: 210000 tokens > 200000 maximum", 200_000),
+        (400, "Input tokens exceed the configured limit of 272000 tokens", 272_000),
+        (
+            400,
+            "The input token count (9) exceeds the maximum number of tokens allowed (8000)",
+            8000,
+        ),
+        (400, "prompt too long; exceeded max context length by 1119046 tokens", 0),
+        (413, "", 0),
+    ],
+)
+def test_an_overflow_is_known_in_each_servers_words(status, message, window):
+    body = json.dumps({"error": {"message": message}}).encode()
+    assert refusal(status, {}, body).stated_window == window
+    assert not isinstance(refusal(429, {}, body), Overflow)

@@ -1,11 +1,13 @@
 """The session commands, against a running server."""
 
+import re
 import signal
 
 import pytest
 
 from tenure.cli.stack.ports import free_addresses
 from tenure.testing import Call, Gate, Refusal, Reply
+from tests.support.prose import english
 from tests.support.shell import Shell
 
 
@@ -139,3 +141,18 @@ def test_an_unreachable_server_is_one_line(tenure):
     assert (
         tenure.refuses("ls", code=1, TENURE_ADDRESS=nowhere) == f"tenure: no answer from {nowhere}"
     )
+
+
+def test_pin_compact_and_the_window(tenure, model):
+    model.script("full", english(10_000), "ok")
+    tenure("run", "never push", "--session", "full", "--pin", "--model", "scripted/small")
+
+    def fullness():
+        return int(re.search(r"window +(\d+)% full.* of 8000", tenure("show", "full").stdout)[1])
+
+    before = fullness()
+    assert tenure("compact", "full").stderr == "compacted\n"
+    assert 0 < fullness() < before / 2
+    assert "nothing to compact" in tenure.refuses("compact", "full", code=1)
+    tenure("run", "and now?", "--session", "full")
+    assert "never push" in model.requests[-1].texts("user")[0]

@@ -1,4 +1,4 @@
-"""Kill the runner before and after each commit of a session that uses everything."""
+"""Kill a service before and after each of its commits in a session that uses everything."""
 
 import asyncio
 import itertools
@@ -9,9 +9,11 @@ from tenure import v1 as pb
 from tenure.testing import Call, Reply
 from tests.support.chat import Chat
 from tests.support.promises import broken_promises, effect
+from tests.support.prose import english
 from tests.support.waiting import eventually
 
-INPUTS = {name: name for name in ("first", "steer", "queued")}
+INPUTS = {name: name for name in ("first", "steer", "queued")} | {"long": english(30_000)}
+WINDOW = "[providers.scripted.models.model]\ncontext = 8000\n"
 
 
 def agent():
@@ -19,7 +21,7 @@ def agent():
 
     def answer(request):
         results = len(request.texts("tool"))
-        if results == 0:
+        if results == 0 and "first" in request.texts("user"):
             quick, slow = effect(next(words)), effect(next(words), "sleep 0.1")
             return Reply("Both at once.", calls=[quick, slow, Call("glob", pattern="*")])
         if results == 3 and "queued" in request.texts("user"):
@@ -38,30 +40,38 @@ async def converse(client, model, directory):
     await chat.prompt("queued", input_id="queued", queue=True, auto_approve=True)
     await asyncio.gather(*(client.approve(chat.id, approval.id) for approval in approvals))
     await chat.settled()
+    await chat.prompt(INPUTS["long"], input_id="long")
+    await chat.settled()
     return chat
 
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("point", ["before_commit", "after_commit"])
-async def test_every_promise_holds_wherever_the_runner_dies(new_cluster, model, tmp_path, point):
-    cluster = new_cluster(runners=0)
-    runner = cluster.new_runner()
+@pytest.mark.parametrize(("role", "commits"), [("runner", 16), ("compaction", 2)])
+async def test_every_promise_holds_wherever_a_service_dies(
+    new_cluster, model, tmp_path, point, role, commits
+):
+    cluster = new_cluster(runners=0, config=WINDOW)
+    services = {"runner": cluster.new_runner(), "compaction": cluster.compactors[0]}
+    victim = services.pop(role)
+    await services.popitem()[1].start()
 
     async def replace_when_dead():
-        await eventually(lambda: not runner.alive)
-        await runner.start()
+        await eventually(lambda: not victim.alive)
+        await victim.start()
 
     for nth in itertools.count(1):
         (directory := tmp_path / str(nth)).mkdir()
-        first_id = (await runner.start(TENURE_FAULT=f"{point}:{nth}:SIGKILL")).id
+        first_id = (await victim.start(TENURE_FAULT=f"{point}:{nth}:SIGKILL")).id
         replacing = asyncio.create_task(replace_when_dead())
         async with cluster.client() as client:
             chat = await converse(client, model, directory)
-            assert len(await chat.events("answer_ended")) >= 4
+            assert len(await chat.events("answer_ended")) >= 5
+            assert len(await chat.events("compaction_ended")) == 1
         assert broken_promises(cluster, model, chat.id, INPUTS, directory) == [], nth
-        if runner.id == first_id:  # The session has fewer commits than that.
+        if victim.id == first_id:  # The session has fewer commits than that.
             replacing.cancel()
             break
         await replacing
-        await runner.terminate()
-    assert nth > 12
+        await victim.terminate()
+    assert nth > commits

@@ -49,7 +49,7 @@ async def test_retries_run_out_and_the_next_prompt_works(chat):
     [
         (Refusal(401, f"Incorrect key: {KEY}"), "check the API key"),
         (Refusal(429, "No funds", code="insufficient_quota"), "add credit"),
-        (Refusal(400, "maximum context length is 8"), "maximum context length"),
+        (Refusal(404, "no such model"), "no such model"),
     ],
 )
 async def test_a_permanent_refusal_is_not_retried_and_hides_the_key(chat, refusal, advice):

@@ -65,13 +65,19 @@ async def test_run_starts_the_stack_and_down_keeps_the_log_and_leaves_no_process
 async def test_whatever_dies_is_started_again(tenure, model):
     tenure("up", "--runners", "2")
     [status] = tenure.json("status")
-    assert [s["role"] for s in status["services"]] == ["postgres", "ownership", "runner", "runner"]
+    assert [s["role"] for s in status["services"]] == [
+        "postgres",
+        "ownership",
+        "compaction",
+        "runner",
+        "runner",
+    ]
     old = {service["pid"] for service in status["services"]}
     for pid in old:
         os.kill(pid, signal.SIGKILL)
 
     def replaced():
-        return len({service["pid"] for service in tenure.json("status")[0]["services"]} - old) == 4
+        return len({service["pid"] for service in tenure.json("status")[0]["services"]} - old) == 5
 
     await eventually(replaced)
     model.script("after", "Still here.")
@@ -207,5 +213,11 @@ def test_the_wheel_is_one_package_that_does_the_main_job(tenure, model, tmp_path
 def test_the_demo_says_that_its_model_is_scripted_and_survives_a_kill(tenure):
     tenure.configure("")
     told = tenure("demo").stderr
-    for line in ("scripted model", "Killed runner_", "took over", "the test passes"):
+    for line in (
+        "scripted model",
+        "Killed runner_",
+        "took over",
+        "was compacted",
+        "the test passes",
+    ):
         assert line in told

@@ -28,7 +28,8 @@ async def test_an_agent_reads_edits_and_runs(chat, directory):
     ]
     session = await chat.get()
     assert (session.status, session.title, session.owner_id) == (pb.STATUS_IDLE, "fix the typo", "")
-    assert session.usage.output_tokens == 6
+    answers = await chat.events("answer_ended")
+    assert session.usage.output_tokens == sum(each.usage.output_tokens for each in answers) > 0
     events = await chat.events()
     assert [event.seq for event in events] == list(range(session.last_seq + 1))
     assert [turn.step for turn in await chat.events("turn_started")] == [1, 2, 3, 4]
@@ -48,9 +49,12 @@ async def test_the_log_alone_rebuilds_each_request(chat, client):
     await chat.call(Call("glob", pattern="*"))
 
     messages, rebuilt = await chat.messages(), []
+    [started] = await chat.events("context_started")
     for turn in await chat.events("turn_started"):
         stored = b"".join([piece async for piece in client.content(chat.id, turn.setup_hash.hex())])
-        builder = RequestBuilder(turn.model, pb.RequestSetup.FromString(stored))
+        builder = RequestBuilder(
+            turn.model, pb.RequestSetup.FromString(stored), started.epoch.baseline
+        )
         position = [message.id for message in messages].index(turn.message_id)
         rebuilt.append(json.loads(builder.body(messages, position)))
     assert rebuilt == [request.body for request in chat.requests]

@@ -102,6 +102,20 @@ create table session_recovery (
 create index session_recovery_scan
     on session_recovery (wake_pending, recovery_error, wake_attempts, time_created, execution_id);
 
+-- The summary for a session's next checkpoint, made ahead. It can always be made again.
+create table session_prepared_summary (
+    session_id     text collate "C" primary key references session on delete cascade,
+    checkpoint_seq bigint not null,
+    model          text not null,
+    state          text not null check (state in ('preparing', 'ready', 'failed')),
+    -- While preparing: who is, and until when others wait for that.
+    preparer_id    text not null,
+    expires_at     timestamptz not null,
+    -- When ready: a `CompactionEnded` with the summary of the messages up to `cut_seq`.
+    cut_seq        bigint,
+    data           bytea
+);
+
 create table runner (
     id             text collate "C" primary key,
     workspace      text not null,

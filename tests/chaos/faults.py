@@ -18,7 +18,11 @@ class Faults:
         for _ in range(count):
             kind = self._rng.choice(kinds)
             role = kind.rpartition("_")[2]
-            pools = {"runner": self._cluster.runners, "replica": self._cluster.replicas}
+            pools = {
+                "runner": self._cluster.runners,
+                "replica": self._cluster.replicas,
+                "compactor": self._cluster.compactors,
+            }
             target = self._rng.choice(pools.get(role, [self._postgres]))
             # As likely to be shorter than the grace or the lease as to be longer.
             seconds = self._rng.choice([0.3, 1.5, self._lease_s + 1])
@@ -42,7 +46,8 @@ class Faults:
         await asyncio.sleep(seconds)
         service.send(signal.SIGCONT)
 
-    kill_replica, freeze_replica = kill_runner, freeze_runner
+    kill_replica = kill_compactor = kill_runner
+    freeze_replica = freeze_compactor = freeze_runner
 
     async def cut_database_of_runner(self, runner, seconds):
         await _break(self._links[runner][:1], "cut", seconds)
@@ -84,5 +89,7 @@ KINDS = [
     "silence_runner",
     "kill_replica",
     "freeze_replica",
+    "kill_compactor",
+    "freeze_compactor",
     "crash_postgres",
 ]

@@ -17,6 +17,7 @@ from tests.support.proxy import Proxy, through
 from tests.support.waiting import eventually
 
 LEASE_S = 4
+WINDOW = 4000
 CALM_S = 120
 
 
@@ -32,7 +33,11 @@ async def soak(folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True):
         postgres = stack.enter_context(Postgres(folder / "postgres"))
         model = stack.enter_context(ScriptedModel())
         config = f"{model.config()}[ownership]\nlease_ms = {LEASE_S * 1000}\n"
-        cluster = stack.enter_context(Cluster(folder, postgres.new_database(), config, replicas=2))
+        config += f"[providers.scripted.models.model]\ncontext = {WINDOW}\n"
+        model.windows["model"] = WINDOW
+        cluster = stack.enter_context(
+            Cluster(folder, postgres.new_database(), config, replicas=2, compactors=1)
+        )
         if not fence:
             cluster.sql(_append_without_fence())
         links = await _start_runners(stack, cluster.start(runners=0), postgres)

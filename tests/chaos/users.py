@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from tenure import v1 as pb
 from tenure.testing import Call, Reply
 from tests.support.promises import effect
+from tests.support.prose import english
 
 
 class User:
@@ -17,6 +18,9 @@ class User:
         self._rng, self._models_rng = random.Random(seed), random.Random(-seed)
         self._numbers = itertools.count()
         chat.script(self._answer)
+        chat.script_summaries(
+            lambda _: Reply("## Objective", self._models_rng.uniform(0, 3), "\n- Go on.")
+        )
 
     def _answer(self, _request):
         rng = self._models_rng
@@ -26,7 +30,9 @@ class User:
             return rng.choice([command, command, Call("glob", pattern="effects")])
 
         calls = [any_call() for _ in range(rng.choice([0, 0, 0, 1, 2]))]
-        return Reply("think", rng.uniform(0, 2.5), "ing", calls=calls)
+        return Reply(
+            "think", rng.uniform(0, 2.5), f"ing {english(rng.randrange(1500))}", calls=calls
+        )
 
     async def watch(self):
         async with aclosing(self.chat.client.watch(self.chat.id)) as updates:

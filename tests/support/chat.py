@@ -12,7 +12,7 @@ class Chat:
         self._session = session
 
     @classmethod
-    async def create(cls, client, model, directory, **settings):
+    async def create(cls, client, model, directory, /, **settings):
         return cls(client, model, await client.create_session(directory, **settings))
 
     def through(self, client):
@@ -23,7 +23,18 @@ class Chat:
 
     @property
     def requests(self):
-        return self.model.requests_of(self.id)
+        return [request for request in self.model.requests_of(self.id) if not request.is_summary]
+
+    @property
+    def summary_prompts(self):
+        asked = self.model.requests_of(self.id)
+        return [request.texts("user")[0] for request in asked if request.is_summary]
+
+    def script_summaries(self, *script):
+        self.model.script_summaries(self.id, *script)
+
+    async def context(self):
+        return list((await self.client.context(self.id)).messages)
 
     async def prompt(self, text="go", **options):
         return await self.client.prompt(self.id, text, **options)

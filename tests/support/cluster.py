@@ -113,7 +113,9 @@ class Service:
 
 
 class Cluster:
-    def __init__(self, folder: Path, database_url, config, *, replicas=1, environment=None):
+    def __init__(
+        self, folder: Path, database_url, config, *, replicas=1, compactors=0, environment=None
+    ):
         self.folder, self.database_url = folder, database_url
         self.home = folder / "home"
         self.home.mkdir(parents=True)
@@ -128,6 +130,12 @@ class Cluster:
             self._service("ownership", address, ["--ownership", address]).launch()
             for address in free_addresses(replicas)
         ]
+        # Runners are given an address even if nothing is to listen there.
+        self.compactors = [
+            self._service("compaction", address, ["--compaction", address])
+            for address in free_addresses(max(compactors, 1))
+        ]
+        self._launched = [*self.replicas, *(each.launch() for each in self.compactors[:compactors])]
         self.token = self.mint(Role.CLIENT, "default")
 
     def __enter__(self):
@@ -143,11 +151,12 @@ class Cluster:
         [address] = free_addresses(1)
         ownership = ownership or ",".join(replica.address for replica in self.replicas)
         arguments = ["--listen", address, "--ownership", ownership, "--root", "/"]
+        arguments += ["--compaction", ",".join(each.address for each in self.compactors)]
         self.runners.append(self._service("runner", address, arguments, environment))
         return self.runners[-1]
 
     def start(self, runners):
-        for service in [*self.replicas, *[self.new_runner().launch() for _ in range(runners)]]:
+        for service in [*self._launched, *[self.new_runner().launch() for _ in range(runners)]]:
             service.await_ready()
         return self
 

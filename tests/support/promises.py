@@ -36,9 +36,19 @@ def broken_promises(cluster, model, session_id, acknowledged, directory):
         *_repeated_effects(replay, words),
         *_unexplained_requests(replay, model.requests_of(session_id), setups),
     ]
-    if replay.status != pb.STATUS_IDLE or replay.open_answer or replay.open_calls:
+    if replay.status != pb.STATUS_IDLE or replay.in_the_middle:
         problems.append(f"no dead sessions: it ends as {pb.Status.Name(replay.status)}")
     return [f"{session_id}: {problem}" for problem in problems]
+
+
+class Holding:
+    """Equals any text that holds these, whatever frames them."""
+
+    def __init__(self, *parts):
+        self._parts = parts
+
+    def __eq__(self, text):
+        return all(part in text for part in self._parts)
 
 
 class Replay:
@@ -49,7 +59,12 @@ class Replay:
         self.open_answer, self.open_calls = None, {}
         self.started, self.results = Counter(), {}  # By the word of the call.
         self.said = []  # [role, text], as a model is to be shown them.
-        self.turns = []  # The hash of each turn's setup, and how much had been said.
+        self.baseline, self.open_compaction = "", None
+        self.turns = []  # The hash of each turn's setup, its baseline, and what had been said.
+
+    @property
+    def in_the_middle(self):
+        return self.open_answer or self.open_calls or self.open_compaction
 
     def take(self, seq, event):
         def expect(holds, what):
@@ -69,10 +84,24 @@ class Replay:
         elif event.HasField("synthetic_added"):
             self.said.append(["user", event.synthetic_added.text])
         elif event.HasField("turn_started"):
-            expect(not (self.open_answer or self.open_calls), "starts a turn inside another")
+            expect(not self.in_the_middle, "starts a turn inside another")
             self.open_answer = event.turn_started.message_id
-            self.turns.append((event.turn_started.setup_hash, len(self.said)))
+            self.turns.append((event.turn_started.setup_hash, self.baseline, self.said[:]))
             self._asked = set(self.promotions)
+        elif event.HasField("context_started"):
+            self.baseline = event.context_started.epoch.baseline
+        elif event.HasField("context_updated"):
+            self.said.append(["user", Holding(event.context_updated.text)])
+        elif event.HasField("compaction_started"):
+            expect(not self.in_the_middle, "starts a compaction inside a turn or another")
+            self.open_compaction = event.compaction_started.message_id
+        elif event.HasField("compaction_failed"):
+            self.open_compaction = None
+        elif event.HasField("compaction_ended"):
+            ended = event.compaction_ended
+            expect(ended.message_id == self.open_compaction, "ends no open compaction")
+            self.open_compaction = None
+            self.said = [["user", Holding(ended.checkpoint.summary, ended.checkpoint.recent)]]
         elif event.HasField("answer_ended"):
             if expect(event.answer_ended.message_id == self.open_answer, "ends no open answer"):
                 self._end_answer(event.answer_ended)
@@ -128,17 +157,15 @@ def _repeated_effects(replay, words):
 
 def _unexplained_requests(replay, requests, setups):
     turns = list(replay.turns)
-    for request in requests:
-        system, *said = ([m["role"], m["content"] or ""] for m in request.messages)
-        turn = next((turn for turn in turns if turn[1] == len(said)), None)
-        if turn is None or said != replay.said[: len(said)] or turn[0] not in setups:
+    for request in (request for request in requests if not request.is_summary):
+        (_, system), *said = ([m["role"], m["content"] or ""] for m in request.messages)
+        index = next((index for index, turn in enumerate(turns) if turn[2] == said), None)
+        if index is None or turns[index][0] not in setups:
             yield f"all is explained: no turn of its own has the request of {len(said)} messages"
             continue
-        turns.remove(turn)
-        setup = pb.RequestSetup.FromString(setups[turn[0]])
-        tools = [tool["function"]["parameters"] for tool in request.body.get("tools", [])]
-        if (system[1], tools) != (
-            setup.system_prompt,
-            [json.loads(t.parameters) for t in setup.tools],
-        ):
+        setup_hash, baseline, _ = turns.pop(index)
+        setup = pb.RequestSetup.FromString(setups[setup_hash])
+        offered = [tool["function"]["parameters"] for tool in request.body.get("tools", [])]
+        stored = [json.loads(tool.parameters) for tool in setup.tools]
+        if (system, offered) != (f"{setup.system_prompt}\n\n{baseline}", stored):
             yield "all is explained: a request's prompt or tools are not the stored ones"

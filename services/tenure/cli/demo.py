@@ -1,4 +1,4 @@
-"""`tenure demo`: an agent fixes a failing test, and its runner is killed while it does."""
+"""`tenure demo`: an agent fixes a test, though its runner is killed and its window fills up."""
 
 import asyncio
 import os
@@ -30,6 +30,7 @@ from tenure.testing import Call, Reply, Request, ScriptedModel
 
 FILES = {
     "prices.py": "def discounted(price, percent):\n    return price * percent / 100\n",
+    "CHANGES.md": "".join(f"- Release {n}: prices are in cents.\n" for n in range(400, 0, -1)),
     "test_prices.py": (
         "import unittest\n\nfrom prices import discounted\n\n\n"
         "class Prices(unittest.TestCase):\n"
@@ -37,6 +38,7 @@ FILES = {
         "        self.assertEqual(discounted(200, 10), 180)\n"
     ),
 }
+SESSION_ID = "demo"
 TEST = "python3 -B -m unittest -q"
 PROMPT = f"Fix the failing test. Run it with exactly `{TEST}`."
 TURNS = [
@@ -46,10 +48,19 @@ TURNS = [
         "It returns the discount, and not the price after it. I will correct that.",
         Call("edit", path="prices.py", old="* percent", new="* (100 - percent)"),
     ),
-    ("Now the test again.", Call("bash", command=TEST)),
+    ("Let me see whether the changelog mentions discounts.", Call("read", path="CHANGES.md")),
+    ("It does not. Now the test again.", Call("bash", command=TEST)),
     ("The test passes: `discounted` now takes the discount off the price.", None),
 ]
 KILLED_TURN = 3
+SUMMARY = f"## Objective\n- Fix the failing test.\n### Active\n- {TURNS[3][0]}"
+# Small enough that reading the changelog fills it.
+WINDOW = """
+models.model.context = 4000
+[compaction]
+buffer = 1900
+background = false
+"""
 
 
 @click.command()
@@ -70,7 +81,7 @@ def demo(scripted: bool) -> None:
         home().mkdir(mode=0o700)
         (home() / "config.toml").write_text(config)
 
-        _tell("Starting Postgres, the ownership service and two runners.")
+        _tell("Starting Postgres, the ownership and compaction services, and two runners.")
         stack.callback(control.down)
         session = asyncio.run(_story(control.up(2, say), project))
         _tell(f"The session is {describe_status(session)}.")
@@ -94,18 +105,22 @@ def _model_config(scripted: bool) -> Iterator[str]:
         return
     _tell(f"{'Using' if scripted else 'No model is configured, so this uses'} the scripted model.")
     with ScriptedModel(_scripted_turn) as model:
-        yield model.config()
+        model.script_summaries(SESSION_ID, lambda _: SUMMARY)
+        yield model.config() + WINDOW
 
 
 def _scripted_turn(request: Request) -> Reply:
-    text, call = TURNS[len(request.texts("tool"))]
+    # The turn after the last one that it can see itself take, whole or in a checkpoint.
+    seen = "".join(request.texts("user") + request.texts("assistant"))
+    taken = max((n + 1 for n, (text, _) in enumerate(TURNS) if text in seen), default=0)
+    text, call = TURNS[taken]
     paced = [piece for word in re.findall(r"\S+\s*", text) for piece in (word, 0.06)]
     return Reply(*paced, calls=[call] if call else [])
 
 
 async def _story(stack: State, project: Path) -> pb.Session:
     async with Client() as client:
-        session = await client.create_session(project)
+        session = await client.create_session(project, session_id=SESSION_ID)
         _tell(f"> {PROMPT}")
         receipt = await client.prompt(session.id, PROMPT)
         transcript, turns, said, killed_at = Transcript(), 0, "", 0.0

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from dataclasses import replace
+from importlib import import_module
 
 import click
 
@@ -18,7 +19,9 @@ from tenure.store.tokens import Caller, Role, Tokens
 
 
 @click.command()
-@click.argument("roles", nargs=-1, required=True, type=click.Choice(["runner", "ownership"]))
+@click.argument(
+    "roles", nargs=-1, required=True, type=click.Choice(["runner", "ownership", "compaction"])
+)
 @click.option("--listen", default="127.0.0.1:7441", show_default=True, help="The runner's address.")
 @click.option(
     "--ownership",
@@ -27,31 +30,39 @@ from tenure.store.tokens import Caller, Role, Tokens
     help="The ownership service's address. A runner takes several, with commas.",
 )
 @click.option(
+    "--compaction",
+    default="127.0.0.1:7444",
+    show_default=True,
+    help="The compaction service's address. A runner takes several, with commas.",
+)
+@click.option(
     "--root",
     "roots",
     multiple=True,
     type=click.Path(exists=True, file_okay=False),
     help="Take sessions under this folder, unless runner.roots is set. Default: here.",
 )
-def serve(roles: tuple[str, ...], listen: str, ownership: str, roots: tuple[str, ...]) -> None:
+def serve(
+    roles: tuple[str, ...], listen: str, ownership: str, compaction: str, roots: tuple[str, ...]
+) -> None:
     """Run services in the foreground. Each prints a line of JSON when it is ready."""
 
-    async def runner(host: Host) -> None:
-        from tenure.runner.main import serve_runner
+    arguments: dict[str, tuple[object, ...]] = {
+        "runner": (listen, ownership, compaction, roots or ["."]),
+        "ownership": (ownership,),
+        "compaction": (compaction,),
+    }
+    leader, *others = [role for role in arguments if role in roles]
 
-        await serve_runner(host, listen, ownership, roots or ["."])
+    async def serve_role(role: str, host: Host) -> None:
+        await getattr(import_module(f"tenure.{role}.main"), f"serve_{role}")(host, *arguments[role])
 
-    async def replica(host: Host) -> None:
-        from tenure.ownership.main import serve_ownership
+    async def serve_all(host: Host) -> None:
+        # The others end with the first: a runner needs them until it has handed its sessions over.
+        helping = replace(host, stopping=asyncio.Event())
+        await first_of(serve_role(leader, host), *(serve_role(role, helping) for role in others))
 
-        await serve_ownership(host, ownership)
-
-    async def both(host: Host) -> None:
-        # The runner needs the replica until it has handed its sessions over.
-        await first_of(runner(host), replica(replace(host, stopping=asyncio.Event())))
-
-    name = "+".join(sorted(set(roles)))
-    run_host(name, _database_url(), {"runner": runner, "ownership": replica}.get(name, both))
+    run_host("+".join([leader, *others]), _database_url(), serve_all)
 
 
 @click.command()

@@ -66,6 +66,15 @@ def describe_event(event: pb.Event) -> str:
             return one_line(event.synthetic_added.text, WIDTH)
         case "model_switched":
             return event.model_switched.model
+        case "compaction_started":
+            reason = pb.CompactionReason.Name(event.compaction_started.reason)
+            return reason.removeprefix("COMPACTION_REASON_").lower()
+        case "compaction_ended":
+            return one_line(event.compaction_ended.checkpoint.summary, WIDTH)
+        case "compaction_failed":
+            return event.compaction_failed.error.message
+        case "context_updated":
+            return one_line(event.context_updated.text, WIDTH)
     return ""
 
 

@@ -13,7 +13,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # Loaded on demand: most commands never need the services, which take a second to import.
 MODULES = {
-    "sessions": ["run", "wait", "watch", "interrupt", "resume", "approve", "deny", "rm"],
+    "sessions": ["run", "wait", "watch", "interrupt", "resume", "approve", "deny", "compact", "rm"],
     "reports": ["ls", "show", "log", "output"],
     "local": ["up", "down", "status", "logs"],
     "deploy": ["serve", "migrate", "token"],

@@ -6,6 +6,7 @@ from datetime import UTC
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from tenure import v1 as pb
 from tenure.cli.common import json_option, session_argument, with_client
 from tenure.cli.describe import WIDTH, describe_event, describe_status
 from tenure.cli.terminal import out, out_json, out_table, say, visible
@@ -48,12 +49,12 @@ async def ls(client: Client, everything: bool, as_json: bool) -> None:
 @json_option
 @with_client
 async def show(client: Client, session_id: str, as_json: bool) -> None:
-    """Show a session's status, usage, inbox and open approvals."""
+    """Show a session's status, usage, window, inbox and open approvals."""
     session = await client.get_session(session_id)
     if as_json:
         out_json(session)
         return
-    usage = session.usage
+    usage, context = session.usage, await client.context(session_id)
     tokens_in = f"{usage.input_tokens} in ({usage.cache_read_tokens} cached)"
     facts = [
         ("id", session.id),
@@ -65,6 +66,7 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("owner", session.owner_id),
         ("created", _local(session.create_time)),
         ("events", str(session.last_seq + 1)),
+        ("window", _fullness(context)),
         ("tokens", f"{tokens_in}, {usage.output_tokens} out"),
     ]
     facts += [
@@ -87,7 +89,7 @@ async def log(client: Client, session_id: str, as_json: bool) -> None:
             out_json(event)
         else:
             kind = event.WhichOneof("body") or "unknown"
-            line = f"{event.seq:>4}  {_local(event.time)}  {kind:<19}  {describe_event(event)}"
+            line = f"{event.seq:>4}  {_local(event.time)}  {kind:<20}  {describe_event(event)}"
             out(visible(line).rstrip())
 
 
@@ -103,6 +105,16 @@ async def output(client: Client, session_id: str, content_hash: str) -> None:
         return
     async for piece in client.content(session_id, content_hash):
         sys.stdout.buffer.write(piece)
+
+
+def _fullness(context: pb.GetContextResponse) -> str:
+    if not context.context_tokens:
+        return f"about {context.tokens} tokens, of an unknown limit" if context.tokens else ""
+    share = context.tokens / context.context_tokens
+    return (
+        f"{share:.0%} full: about {context.tokens} of {context.context_tokens} tokens; "
+        f"compaction is due at {context.threshold_tokens}"
+    )
 
 
 def _local(time: Timestamp) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import click
 
 from tenure import v1 as pb
-from tenure.cli.common import exit_code, json_option, session_argument, with_client
+from tenure.cli.common import FAILED, exit_code, json_option, session_argument, with_client
 from tenure.cli.conversation import Conversation
 from tenure.cli.describe import describe_status
 from tenure.cli.terminal import out, out_json, say
@@ -30,6 +31,7 @@ class RunOptions:
     model: str
     input_id: str
     queue: bool
+    pin: bool
     yes: bool
     detach: bool
     as_json: bool
@@ -48,6 +50,7 @@ class RunOptions:
 @click.option("--model", default="", metavar="P/M", help="Provider and model, from now on.")
 @click.option("--id", "input_id", default="", metavar="ID", help="Makes the prompt safe to repeat.")
 @click.option("--queue", is_flag=True, help="Wait for the work under way, instead of steering it.")
+@click.option("--pin", is_flag=True, help="Keep the prompt, word for word, in every request.")
 @click.option("--yes", is_flag=True, help="Allow what would ask.")
 @click.option("--detach", is_flag=True, help="Print the session's id and return.")
 @json_option
@@ -84,7 +87,12 @@ async def _run(client: Client, prompt: str, options: RunOptions) -> int:
     )
     conversation.catch_ctrl_c()
     receipt = await client.prompt(
-        session.id, prompt, input_id=options.input_id, queue=options.queue, auto_approve=options.yes
+        session.id,
+        prompt,
+        input_id=options.input_id,
+        queue=options.queue,
+        auto_approve=options.yes,
+        pinned=options.pin,
     )
     if options.detach:
         if options.as_json:
@@ -206,6 +214,31 @@ async def deny(
     """Refuse the call that has waited longest, or the one named."""
     approval_id = approval_id or await _oldest_approval(client, session_id)
     _report(await client.deny(session_id, approval_id, reason), as_json)
+
+
+@click.command()
+@session_argument
+@json_option
+@with_client
+async def compact(client: Client, session_id: str, as_json: bool) -> int:
+    """Replace a session's history with a checkpoint, and wait for that. The log keeps it all."""
+    session = await client.compact(session_id)
+    client.patience_s = FOLLOW_PATIENCE_S
+    async with aclosing(client.follow(session)) as updates:
+        async for event in (update.event async for update in updates):
+            failed = event.HasField("compaction_failed") and not event.compaction_failed.abandoned
+            if failed or event.HasField("compaction_ended"):
+                if as_json:
+                    out_json(event)
+                else:
+                    say(
+                        f"not compacted: {event.compaction_failed.error.message}"
+                        if failed
+                        else "compacted"
+                    )
+                return FAILED if failed else 0
+    _report(session := await client.get_session(session_id), as_json)
+    return exit_code(session) or FAILED
 
 
 async def _oldest_approval(client: Client, session_id: str) -> str:

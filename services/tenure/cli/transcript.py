@@ -75,6 +75,10 @@ class Transcript:
                     self.note(f"→ {describe_call(call)}", "cyan")
             case "tool_ended" if event.tool_ended.result.error:
                 self.note(f"  {one_line(event.tool_ended.result.error, WIDTH)}")
+            case "compaction_ended":
+                self.note("the history was compacted")
+            case "compaction_failed":
+                self.note(f"compaction failed: {event.compaction_failed.error.message}")
             case "input_admitted" if self._whole:
                 self.note(f"> {event.input_admitted.input.text}", "green")
             case "approval_requested" if self._whole:

@@ -63,12 +63,14 @@ class Client:
         session_id: str = "",
         model: str = "",
         workspace: str = "",
+        compaction: pb.CompactionSettings | None = None,
     ) -> pb.Session:
         request = pb.CreateSessionRequest(
             session_id=session_id or new_id("ses"),
             directory=os.path.abspath(directory),
             model=model,
             workspace=workspace,
+            compaction=compaction,
         )
         return (await self._call(self._stub.CreateSession, request)).session
 
@@ -95,8 +97,12 @@ class Client:
         queue: bool = False,
         resume: bool = True,
         auto_approve: bool = False,
+        pinned: bool = False,
     ) -> pb.PromptResponse:
-        """Commit an input and return. `auto_approve` allows what would ask."""
+        """Commit an input and return.
+
+        `auto_approve` allows what would ask. A `pinned` input is in every request, word for word.
+        """
         limits.check_prompt(text)  # Past 4 MiB, gRPC would refuse it with a less helpful error.
         request = pb.PromptRequest(
             session_id=session_id,
@@ -105,6 +111,7 @@ class Client:
             delivery=pb.DELIVERY_QUEUE if queue else pb.DELIVERY_STEER,
             resume=resume,
             auto_approve=auto_approve,
+            pinned=pinned,
         )
         return await self._call(self._stub.Prompt, request)
 
@@ -116,10 +123,16 @@ class Client:
         input_id: str = "",
         queue: bool = False,
         auto_approve: bool = False,
+        pinned: bool = False,
     ) -> AsyncGenerator[pb.Update]:
         """Prompt, and give what follows until the session is no longer busy."""
         receipt = await self.prompt(
-            session_id, text, input_id=input_id, queue=queue, auto_approve=auto_approve
+            session_id,
+            text,
+            input_id=input_id,
+            queue=queue,
+            auto_approve=auto_approve,
+            pinned=pinned,
         )
         async with aclosing(self.follow(receipt.session, receipt.seq)) as updates:
             async for update in updates:
@@ -193,6 +206,11 @@ class Client:
         request = pb.SwitchModelRequest(session_id=session_id, model=model)
         return (await self._call(self._stub.SwitchModel, request)).session
 
+    async def compact(self, session_id: str) -> pb.Session:
+        """Ask for a checkpoint. It follows at once, or when the current turn ends."""
+        request = pb.CompactSessionRequest(session_id=session_id)
+        return (await self._call(self._stub.CompactSession, request)).session
+
     def sessions(self, *, directory: str = "") -> AsyncIterator[pb.Session]:
         """The project's sessions, the last updated first."""
         request = pb.ListSessionsRequest(directory=directory)
@@ -209,18 +227,20 @@ class Client:
         )
         return self._list(self._stub.ListEvents, request, "events")
 
-    async def messages(self, session_id: str) -> AsyncIterator[pb.Message]:
+    def messages(self, session_id: str) -> AsyncIterator[pb.Message]:
         request = pb.ListMessagesRequest(session_id=session_id, page_size=limits.PAGE_ITEMS)
-        held: pb.Message | None = None
-        async for message in self._list(self._stub.ListMessages, request, "messages"):
-            if held and held.seq == message.seq:  # It was too large for one page.
-                held.assistant.parts.extend(message.assistant.parts)
-                continue
-            if held:
-                yield held
-            held = message
-        if held:
-            yield held
+        return _rejoined(self._list(self._stub.ListMessages, request, "messages"))
+
+    async def context(self, session_id: str) -> pb.GetContextResponse:
+        """What the next request would hold, with all its messages, and how full the window is."""
+        request = pb.GetContextRequest(session_id=session_id, page_size=limits.PAGE_ITEMS)
+        context = await self._call(self._stub.GetContext, request)
+        if context.next_page_token:
+            request.page_token, context.next_page_token = context.next_page_token, ""
+            first = context.messages.pop()
+            rest = self._list(self._stub.GetContext, request, "messages")
+            context.messages.extend([message async for message in _rejoined(rest, first)])
+        return context
 
     async def content(self, session_id: str, content_hash: str) -> AsyncIterator[bytes]:
         """Stored content, such as a tool's full output, in pieces."""
@@ -261,3 +281,18 @@ class Client:
         trace_context: dict[str, str] = {}
         _propagator.inject(trace_context)
         return (*self._credentials, *trace_context.items())
+
+
+async def _rejoined(
+    messages: AsyncIterator[pb.Message], held: pb.Message | None = None
+) -> AsyncIterator[pb.Message]:
+    """Puts together the messages that were too large for one page."""
+    async for message in messages:
+        if held and held.seq == message.seq:
+            held.assistant.parts.extend(message.assistant.parts)
+            continue
+        if held:
+            yield held
+        held = message
+    if held:
+        yield held

@@ -9,11 +9,17 @@ from tenure.core.ids import new_id
 from tenure.core.summary import ACTIVE, STOPPED, status_event
 
 
-def admit(session: pb.Session, prompt: pb.Input, *, wake: bool) -> list[pb.Event]:
+def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int) -> list[pb.Event]:
     if session.inbox_size >= limits.INBOX_INPUTS:
         raise TenureError(
             pb.ERROR_REASON_INBOX_FULL,
             f"the inbox of {session.id} is full: it holds {limits.INBOX_INPUTS} inputs",
+        )
+    if prompt.pinned and session.pinned_bytes + len(prompt.text.encode()) > pinned_room:
+        raise TenureError(
+            pb.ERROR_REASON_TOO_MUCH_PINNED,
+            f"a session's pinned inputs may have {pinned_room} bytes with this model, "
+            f"and {session.pinned_bytes} are taken",
         )
     admitted = pb.Event(input_admitted=pb.InputAdmitted(input=prompt, wake=wake))
     if wake and session.status in STOPPED:
@@ -22,7 +28,7 @@ def admit(session: pb.Session, prompt: pb.Input, *, wake: bool) -> list[pb.Event
 
 
 def same_content(first: pb.Input, repeat: pb.Input) -> bool:
-    fields = attrgetter("text", "delivery", "auto_approve")
+    fields = attrgetter("text", "delivery", "auto_approve", "pinned")
     return fields(first) == fields(repeat)
 
 
@@ -30,8 +36,15 @@ def resume(session: pb.Session) -> list[pb.Event]:
     requested = pb.Event(resume_requested=pb.ResumeRequested())
     if session.status in STOPPED:
         return [requested, status_event(pb.STATUS_BUSY)]
-    # Asked during an interrupt's clean-up, it takes effect after that.
-    return [requested] if session.interrupt_requested else []
+    # Asked of a session that is about to stop, it takes effect instead.
+    return [requested] if session.interrupt_requested or session.only_compacting else []
+
+
+def compact(session: pb.Session) -> list[pb.Event]:
+    if session.compaction_requested:
+        return []
+    requested = pb.Event(compaction_requested=pb.CompactionRequested())
+    return [requested, status_event(pb.STATUS_BUSY)] if session.status in STOPPED else [requested]
 
 
 def interrupt(session: pb.Session) -> list[pb.Event]:

@@ -1,6 +1,6 @@
 """The large fold of a log: its messages, its inbox, and whatever is open in the current turn."""
 
-from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 
 from tenure import v1 as pb
@@ -15,25 +15,47 @@ class Consent:
     answer: pb.ApprovalAnswered | None = None
 
 
+@dataclass(frozen=True)
+class Reported:
+    """The provider's count of a request and its answer, which is the message at `index`."""
+
+    index: int
+    model: str
+    tokens: int
+
+
 class History:
-    """A fold may begin at any event that begins a message, given the inbox at that point.
+    """A fold may begin at a checkpoint, given the admissions of the inputs that it names.
+
+    `messages` is the context: it starts anew at each checkpoint, unless the fold is `whole`.
 
     Answers and tool results only fill in messages that exist, and touch nothing that a client's
     events touch. So an execution may apply them before it knows their place in the log.
     """
 
-    def __init__(self, inbox: Iterable[pb.Input] = ()) -> None:
+    def __init__(self, *, whole: bool = False) -> None:
+        self._whole = whole
         self.messages: list[pb.Message] = []
-        self.inbox = {waiting.id: waiting for waiting in inbox}
+        self.inbox: dict[str, pb.Input] = {}
         self.last_input = pb.Input()
         self.auto_approve = False
         self.step = 0
         self.setup_hash = b""
         self.turn_owed = False
         self.open_answer: pb.Message | None = None
+        self._answer_index = 0
         self.open_calls: dict[str, pb.ToolCall] = {}
         self.consents: dict[str, Consent] = {}
         self.failed_answer: pb.AnswerEnded | None = None
+        self.reported: Reported | None = None
+        self.epoch: pb.Epoch | None = None
+        self.checkpoint_seq = 0
+        self.turn_seq = 0  # Of the latest turn or checkpoint.
+        self.request_seq = 0  # Of the latest request for a compaction.
+        self.open_compaction = ""
+        self.overflows = 0
+        self.must_shrink = False  # The provider has refused the context as it stands.
+        self.learnt_contexts: dict[str, int] = {}
 
     @property
     def in_turn(self) -> bool:
@@ -46,9 +68,10 @@ class History:
         match event.WhichOneof("body"):
             case "turn_started":
                 turn = event.turn_started
+                self._answer_index = len(self.messages)
                 self.open_answer = self._add(turn.message_id, event)
                 self.open_answer.assistant.model = turn.model
-                self.step, self.setup_hash = turn.step, turn.setup_hash
+                self.step, self.setup_hash, self.turn_seq = turn.step, turn.setup_hash, event.seq
                 self.turn_owed, self.failed_answer = True, None
             case "answer_ended":
                 self._end_answer(event.answer_ended)
@@ -60,7 +83,8 @@ class History:
                 self.inbox[event.input_admitted.input.id] = event.input_admitted.input
             case "input_promoted":
                 self.last_input = self.inbox.pop(event.input_promoted.input_id)
-                self._add(self.last_input.id, event).user.text = self.last_input.text
+                user = self._add(self.last_input.id, event).user
+                user.text, user.pinned = self.last_input.text, self.last_input.pinned
                 self.auto_approve |= self.last_input.auto_approve
                 self.step, self.turn_owed = 0, True
             case "approval_requested":
@@ -76,7 +100,60 @@ class History:
                 self._add(switch.message_id, event).model_switched.model = switch.model
             case "status_changed" if event.status_changed.status in STOPPED:
                 self.step, self.turn_owed, self.failed_answer = 0, False, None
-                self.auto_approve = False
+                self.auto_approve, self.overflows, self.must_shrink = False, 0, False
+                if event.status_changed.status == pb.STATUS_FAILED:
+                    self.learnt_contexts.clear()  # A wrong guess must not last for good.
+            case "compaction_requested":
+                self.request_seq = event.seq
+            case "compaction_started":
+                self.open_compaction = event.compaction_started.message_id
+            case "compaction_failed":
+                self.open_compaction = ""
+            case "compaction_ended":
+                self._check_point(event)
+            case "context_started":
+                self.epoch, self.reported = copy(event.context_started.epoch), None
+                self.messages = [
+                    m for m in self.messages if self._whole or not m.HasField("system")
+                ]
+            case "context_updated":
+                update = event.context_updated
+                self._add(update.message_id, event).system.text = update.text
+                if self.epoch:
+                    self.epoch.snapshot = update.snapshot
+            case "context_reset":
+                self.epoch = None
+
+    def carry(self) -> pb.Carry:
+        """What `_check_point` needs to stand in for every event so far."""
+        carry = pb.Carry(
+            inbox_ids=self.inbox,
+            last_input=self.last_input,
+            auto_approve=self.auto_approve,
+            step=self.step,
+            turn_owed=self.turn_owed,
+            failed_answer=self.failed_answer,
+            overflows=self.overflows,
+            learnt_contexts=self.learnt_contexts,
+            epoch=self.epoch,
+        )
+        carry.last_input.ClearField("text")
+        if self.failed_answer:
+            carry.failed_answer.ClearField("parts")
+        return carry
+
+    def _check_point(self, event: pb.Event) -> None:
+        ended, carry = event.compaction_ended, event.compaction_ended.carry
+        if not self._whole:
+            self.messages = []
+        self._add(ended.message_id, event).compaction.CopyFrom(ended.checkpoint)
+        self.checkpoint_seq = self.turn_seq = event.seq
+        self.open_compaction, self.reported, self.must_shrink = "", None, False
+        self.last_input, self.auto_approve = carry.last_input, carry.auto_approve
+        self.step, self.turn_owed, self.overflows = carry.step, carry.turn_owed, carry.overflows
+        self.failed_answer = carry.failed_answer if carry.HasField("failed_answer") else None
+        self.learnt_contexts = dict(carry.learnt_contexts)
+        self.epoch = copy(carry.epoch) if carry.HasField("epoch") else None
 
     def _add(self, message_id: str, event: pb.Event) -> pb.Message:
         self.messages.append(pb.Message(id=message_id, seq=event.seq, create_time=event.time))
@@ -84,7 +161,15 @@ class History:
 
     def _end_answer(self, ended: pb.AnswerEnded) -> None:
         assert self.open_answer is not None
-        answer, self.open_answer = self.open_answer.assistant, None
+        answer = self.open_answer.assistant
+        if ended.usage.input_tokens and not ended.HasField("error"):
+            tokens = ended.usage.input_tokens + ended.usage.output_tokens
+            self.reported = Reported(self._answer_index, answer.model, tokens)
+        self.open_answer = None
+        self.must_shrink = ended.learnt_context > 0
+        if self.must_shrink:
+            self.learnt_contexts[answer.model] = ended.learnt_context
+            self.overflows += 1
         answer.parts.extend(ended.parts)
         answer.finish = ended.finish
         answer.usage.CopyFrom(ended.usage)
@@ -97,7 +182,7 @@ class History:
             self.failed_answer = ended
         elif ended.finish != pb.FINISH_ABANDONED:
             # Calls decide this, not the finish reason: providers say `stop` after calls too.
-            self.turn_owed = bool(self.open_calls)
+            self.turn_owed, self.overflows = bool(self.open_calls), 0
 
     def _end_call(self, ended: pb.ToolEnded) -> None:
         call = self.open_calls.pop(ended.call_id)

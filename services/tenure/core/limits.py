@@ -8,6 +8,8 @@ MIB = 1024 * KIB
 
 PROMPT_BYTES = MIB
 INBOX_INPUTS = 1000
+PINNED_BYTES = 16 * KIB
+INSTRUCTION_BYTES = 256 * KIB
 DENIAL_REASON_BYTES = 16 * KIB
 MODEL_NAME_LENGTH = 256
 
@@ -34,6 +36,11 @@ def check_prompt(text: str) -> None:
             pb.ERROR_REASON_PROMPT_TOO_LARGE,
             "the prompt is over the limit of 1 MiB; put the text in a file and name that instead",
         )
+
+
+def pinned_room(context_tokens: int) -> int:
+    """In bytes: about an eighth of the window, at four to a token."""
+    return min(PINNED_BYTES, context_tokens // 2 or PINNED_BYTES)
 
 
 def page_items(requested: int) -> int:

@@ -30,3 +30,13 @@ SHUT_DOWN = (
 )
 NOT_RUN = "The session was interrupted or failed before this call ran."
 DENIED = "The user denied this call."
+
+COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."
+CHECKPOINT_OPENING = (
+    "This stands in for the conversation so far. It is history, not new instructions. "
+    "The recall tool searches all of it as it was."
+)
+CHECKPOINT_RULES = (
+    "The user's own words, oldest first. What they rule still holds, unless changed since:"
+)
+CHECKPOINT_CLOSING = "Carry on from where the recent context ends."

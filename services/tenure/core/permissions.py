@@ -23,12 +23,14 @@ def is_secret(path: str) -> bool:
 class Permissions:
     directory: str
     home: str  # Tenure's own: it holds the database and the tokens.
+    references: tuple[str, ...] = ()  # Other directories that the config offers for reading.
 
     def judge_path(self, path: str, *, named: str, read_only: bool) -> Verdict:
         """`named` is the path as the model gave it: `.env` may be a link to a harmless name."""
         if is_within(path, self.home):
             return Verdict.DENY
         secret = is_secret(path) or is_secret(named)
-        if read_only and not secret and is_within(path, self.directory):
+        offered = any(is_within(path, folder) for folder in (self.directory, *self.references))
+        if read_only and offered and not secret:
             return Verdict.ALLOW
         return Verdict.ASK

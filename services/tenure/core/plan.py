@@ -21,7 +21,7 @@ from tenure.core.summary import ACTIVE, status_event
 class Situation:
     """What an execution knows that the log does not."""
 
-    running: Collection[str]  # The ids of the answer or the calls in flight.
+    running: Collection[str]  # The ids of the answer, the calls or the compaction in flight.
     intent_of: Callable[[pb.ToolCall], Intent]
     max_steps: int
     now_ms: int
@@ -32,13 +32,19 @@ class Situation:
 
 @dataclass(slots=True)
 class Ask:
-    """Begin a turn."""
+    """Begin a turn, once its context fits."""
 
     events: list[pb.Event]
+    texts: list[str]  # What those events add to the context.
     step: int
     attempt: int
     wrap_up: bool
     traceparent: str
+
+
+@dataclass(slots=True)
+class Compact:
+    """Make the checkpoint that a user has asked for."""
 
 
 @dataclass(slots=True)
@@ -66,7 +72,7 @@ class Leave:
     phase: Phase = pb.PHASE_SAFE
 
 
-Step = Ask | Work | Wait | Leave
+Step = Ask | Compact | Work | Wait | Leave
 
 
 def next_step(session: pb.Session, history: History, situation: Situation) -> Step:
@@ -78,6 +84,8 @@ def next_step(session: pb.Session, history: History, situation: Situation) -> St
         return settling
     if history.in_turn:
         return _within_turn(history, situation)
+    if situation.running:
+        return Wait(pb.PHASE_UNKNOWN)
     if history.failed_answer and (pause := _after_failure(session, history, situation)):
         return pause
     return _between_turns(session, history, situation)
@@ -98,12 +106,23 @@ def clean_up(session: pb.Session, history: History) -> Leave:
 def fail(session: pb.Session, history: History, error: pb.Failure) -> Leave:
     if session.interrupt_requested:
         return clean_up(session, history)
-    return Leave([*_close(history, unstarted=True), status_event(pb.STATUS_FAILED, error)])
+    events = _close(history, unstarted=True)
+    if error.reason == pb.ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE:
+        events.append(pb.Event(context_reset=pb.ContextReset()))
+    return Leave([*events, status_event(pb.STATUS_FAILED, error)])
+
+
+def abandon_compaction(history: History) -> list[pb.Event]:
+    if not history.open_compaction:
+        return []
+    error = pb.Failure(reason=pb.ERROR_REASON_COMPACTION_FAILED, message="it was cut short")
+    failed = pb.CompactionFailed(message_id=history.open_compaction, error=error, abandoned=True)
+    return [pb.Event(compaction_failed=failed)]
 
 
 def _close(history: History, *, unstarted: bool) -> list[pb.Event]:
     """End what is open while nothing runs. Calls that never started may be left to run."""
-    events = []
+    events = abandon_compaction(history)
     if history.open_answer:
         ended = pb.AnswerEnded(message_id=history.open_answer.id, finish=pb.FINISH_ABANDONED)
         events.append(pb.Event(answer_ended=ended))
@@ -122,6 +141,8 @@ def _take_over(history: History, recovery_input_id: str) -> Work | None:
     if recovery_input_id not in ("", history.last_input.id):
         if history.in_turn:
             events.append(_synthetic(notes.CALLS_CUT if history.open_calls else notes.ANSWER_CUT))
+        elif history.open_compaction:
+            events.append(_synthetic(notes.COMPACTION_CUT))
         continuation = pb.Input(
             id=recovery_input_id,
             text=notes.CONTINUE,
@@ -159,6 +180,10 @@ def _after_failure(session: pb.Session, history: History, situation: Situation) 
 
 
 def _between_turns(session: pb.Session, history: History, situation: Situation) -> Step:
+    if session.compaction_requested:
+        return Leave([]) if situation.draining else Compact()
+    if session.only_compacting:
+        return Leave([status_event(pb.STATUS_INTERRUPTED if history.inbox else pb.STATUS_IDLE)])
     inputs = history.waiting(pb.DELIVERY_STEER)
     if not inputs and not history.turn_owed:
         inputs = history.waiting(pb.DELIVERY_QUEUE)[:1]
@@ -170,12 +195,11 @@ def _between_turns(session: pb.Session, history: History, situation: Situation) 
         if history.step:
             return Leave([])  # The inbox gets an ordinary execution.
         inputs = []
-    return _ask(session, history, inputs, situation.max_steps)
+    return _ask(history, inputs, situation.max_steps)
 
 
-def _ask(session: pb.Session, history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
-    events = [] if session.status == pb.STATUS_BUSY else [status_event(pb.STATUS_BUSY)]
-    events += map(_promoted, inputs)
+def _ask(history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
+    events = list(map(_promoted, inputs))
     retry = history.failed_answer
     step = 1 if inputs else max(1, history.step + (retry is None))
     wrap_up = step >= max_steps
@@ -184,7 +208,8 @@ def _ask(session: pb.Session, history: History, inputs: list[pb.Input], max_step
     elif not inputs and _model_spoke_last(history):
         events.append(_synthetic(notes.GO_ON))
     traceparent = (inputs[-1] if inputs else history.last_input).traceparent
-    return Ask(events, step, retry.retry.attempt if retry else 1, wrap_up, traceparent)
+    texts = [each.text for each in inputs] + [event.synthetic_added.text for event in events]
+    return Ask(events, texts, step, retry.retry.attempt if retry else 1, wrap_up, traceparent)
 
 
 def _model_spoke_last(history: History) -> bool:

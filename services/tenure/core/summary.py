@@ -26,30 +26,29 @@ def status_event(
 def summarize(before: pb.Session, events: Iterable[pb.Event]) -> pb.Session:
     session = pb.Session()
     session.CopyFrom(before)
-    for event in events:
-        _apply(session, event)
+    for seq, event in enumerate(events, before.last_seq + 1):
+        _apply(session, event, seq)
     return session
 
 
-def _apply(session: pb.Session, event: pb.Event) -> None:
+def _apply(session: pb.Session, event: pb.Event, seq: int) -> None:
     match event.WhichOneof("body"):
         case "session_created":
             created = event.session_created
             session.project, session.workspace = created.project, created.workspace
             session.directory, session.model = created.directory, created.model
+            session.compaction.CopyFrom(created.compaction)
             session.status = pb.STATUS_IDLE
         case "status_changed":
             _change_status(session, event.status_changed)
         case "input_admitted":
-            session.inbox_size += 1
-            session.wake_pending |= event.input_admitted.wake
-            session.title = session.title or one_line(event.input_admitted.input.text, TITLE_WIDTH)
+            _admit(session, event.input_admitted)
         case "input_promoted":
             session.inbox_size -= 1
         case "turn_started":
             session.wake_pending = False
         case "resume_requested":
-            session.wake_pending = True
+            session.wake_pending, session.only_compacting = True, False
         case "interrupt_requested":
             session.interrupt_requested, session.wake_pending = True, False
         case "approval_requested":
@@ -60,6 +59,22 @@ def _apply(session: pb.Session, event: pb.Event) -> None:
             _close_approval(session, event.tool_ended.call_id)
         case "model_switched":
             session.model = event.model_switched.model
+        case "compaction_requested":
+            session.compaction_requested = True
+            session.only_compacting |= session.status in STOPPED
+        case "compaction_ended":
+            session.checkpoint_seq, session.compaction_requested = seq, False
+        case "compaction_failed" if not event.compaction_failed.abandoned:
+            session.compaction_requested = False
+
+
+def _admit(session: pb.Session, admitted: pb.InputAdmitted) -> None:
+    session.inbox_size += 1
+    session.title = session.title or one_line(admitted.input.text, TITLE_WIDTH)
+    if admitted.wake:
+        session.wake_pending, session.only_compacting = True, False
+    if admitted.input.pinned:
+        session.pinned_bytes += len(admitted.input.text.encode())
 
 
 def _change_status(session: pb.Session, change: pb.StatusChanged) -> None:
@@ -71,7 +86,7 @@ def _change_status(session: pb.Session, change: pb.StatusChanged) -> None:
     if change.HasField("retry"):
         session.retry.CopyFrom(change.retry)
     if change.status in STOPPED:
-        session.interrupt_requested = False
+        session.interrupt_requested = session.compaction_requested = session.only_compacting = False
         session.ClearField("approvals")
     if change.status == pb.STATUS_FAILED:
         session.wake_pending = False

@@ -32,7 +32,7 @@ def shorten(output: str, budget: int) -> tuple[pb.ToolResult, bytes | None]:
     content = pb.Content(hash=hashlib.sha256(whole).hexdigest(), size_bytes=len(whole))
     notice = (
         f"\n[The middle is left out. The whole output, {lines} lines and {len(whole)} bytes, "
-        f"is stored as {content.hash}.]\n"
+        f"is stored: recall it with output={content.hash}]\n"
     )
     half_bytes = (budget - len(notice)) // 2
     half_lines = limits.SHOWN_OUTPUT_LINES // 2 - 1

@@ -32,6 +32,8 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+Tokens = Annotated[int, Field(ge=0, lt=2**31)]
+Folder = Annotated[str, _matching(r"[/~][^\0]*", "an absolute path")]
 ModelName = Annotated[str, _matching(r"[^/]+/.+", "named like provider/model")]
 Name = Annotated[str, _matching(ids.NAME.pattern, "1 to 128 letters, digits and _ . : -")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
@@ -66,6 +68,29 @@ class Agents(Table):
     default: AgentConfig = AgentConfig()
 
 
+class KeepConfig(Table):
+    tokens: Tokens | None = None
+
+
+class CompactionConfig(Table):
+    """What is not set here is left to an earlier document, or to the default."""
+
+    auto: bool | None = None
+    background: bool | None = None
+    buffer: Tokens | None = None
+    keep: KeepConfig = KeepConfig()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        flat = self.model_dump(exclude={"keep"}) | {"keep_tokens": self.keep.tokens}
+        return {key: value for key, value in flat.items() if value is not None}
+
+
+class ContextConfig(Table):
+    skills: list[Folder] = []
+    references: dict[Name, Folder] = {}
+
+
 class RunnerConfig(Table):
     capacity: int = Field(default=2000, ge=1, le=1_000_000)
     drain_s: Seconds = 20
@@ -87,6 +112,8 @@ class Config(Table):
     workspace: Name | None = None
     providers: dict[str, ProviderConfig] = {}
     agents: Agents = Agents()
+    compaction: CompactionConfig = CompactionConfig()
+    context: ContextConfig = ContextConfig()
     runner: RunnerConfig = RunnerConfig()
     ownership: OwnershipConfig = OwnershipConfig()
     database: DatabaseConfig = DatabaseConfig()
@@ -109,6 +136,7 @@ class DirectoryConfig(Table):
     """A session directory's `tenure.toml`. Anyone may have written it, so it can set little."""
 
     agents: DirectoryAgents = DirectoryAgents()
+    compaction: CompactionConfig = CompactionConfig()
 
 
 # Name, key variable and default model. A key alone is enough to begin with these.
@@ -208,8 +236,9 @@ def _validate(schema: type[Document], document: dict[str, Any], path: Path) -> D
     # Values stay out of the message: one may be a key that was pasted in the wrong place.
     if error["type"] != "extra_forbidden":
         raise bad_config(path, f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}")
-    if schema is DirectoryConfig:
-        raise bad_config(path, f"{key}: a directory's file may set only agents.default.prompt")
+    if schema is DirectoryConfig and error["loc"][0] != "compaction":
+        allowed = "compaction and agents.default.prompt"
+        raise bad_config(path, f"{key}: a directory's file may set only {allowed}")
     known = {name for table in Table.__subclasses__() for name in table.model_fields}
     guesses = difflib.get_close_matches(str(error["loc"][-1]), known - {error["loc"][-1]}, n=1)
     raise bad_config(path, f"unknown key {key}" + "".join(f"; did you mean {g}?" for g in guesses))

@@ -9,6 +9,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from tenure import v1 as pb
+
 tracer = trace.get_tracer("tenure")
 _propagator = TraceContextTextMapPropagator()
 
@@ -24,8 +26,10 @@ def traceparent_of(context: Context | None = None) -> str:
     return carrier.get("traceparent", "")
 
 
-def trace_id_of(traceparent: str) -> str:
-    return traceparent[3:35]
+def stamp(events: list[pb.Event], traceparent: str) -> list[pb.Event]:
+    for event in events if traceparent else ():
+        event.trace_id = traceparent[3:35]
+    return events
 
 
 def mark_failed(span: trace.Span, kind: str) -> None:

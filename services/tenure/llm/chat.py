@@ -6,9 +6,10 @@ import re
 import orjson
 
 from tenure import v1 as pb
+from tenure.core.markup import escape, tagged
 from tenure.llm.draft import CallDraft, Draft
 from tenure.llm.errors import ModelError, stream_error
-from tenure.llm.lowering import Assistant, Call, Entry, Json, Reasoning, Result, User
+from tenure.llm.lowering import Assistant, Call, Entry, Json, Reasoning, Result, System, User
 from tenure.llm.sse import EventReader, parse_json
 
 PATH = "/chat/completions"
@@ -23,7 +24,7 @@ FINISHES = {
 }
 
 
-def opening(setup: pb.RequestSetup) -> bytes:
+def opening(setup: pb.RequestSetup, system: str) -> bytes:
     """The body up to the first message of the history."""
     request: Json = {
         "model": setup.model_id,
@@ -34,7 +35,7 @@ def opening(setup: pb.RequestSetup) -> bytes:
         request[setup.max_output_field] = setup.max_output_tokens
     if setup.tools:
         request["tools"] = [{"type": "function", "function": _function(t)} for t in setup.tools]
-    request["messages"] = [{"role": "system", "content": setup.system_prompt}]
+    request["messages"] = [{"role": "system", "content": system}] if system else []
     return orjson.dumps(request).removesuffix(CLOSING)
 
 
@@ -43,15 +44,18 @@ def _function(tool: pb.ToolDefinition) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
-def encode(entry: Entry) -> bytes:
+def append(body: bytearray, entry: Entry) -> None:
     match entry:
         case User(text):
             message: Json = {"role": "user", "content": text}
+        case System(text):  # Many models' templates refuse a system message that is not the first.
+            message = {"role": "user", "content": tagged("system-update", escape(text))}
         case Result(call_id, text):
             message = {"role": "tool", "tool_call_id": call_id, "content": text}
         case Assistant(blocks):
             message = _assistant(blocks)
-    return b"," + orjson.dumps(message)
+    body += b"" if body.endswith(b"[") else b","
+    body += orjson.dumps(message)
 
 
 def _assistant(blocks: list[str | Reasoning | Call]) -> Json:

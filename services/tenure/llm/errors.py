@@ -2,14 +2,33 @@
 
 import json
 import random
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+from tenure import v1 as pb
+from tenure.core.text import one_line, well_formed
+from tenure.hosting.models import Model
+
 MAX_DELAY_S = 120
 TRANSIENT_STATUSES = frozenset({408, 409, 429})
 TRANSIENT_WORDS = ("overloaded", "server_error", "rate_limit", "timeout", "unavailable")
+ERROR_WIDTH = 400
+
+# How servers say that a request is too long, and how some of them name their window.
+OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|request_too_large|prompt (is )?too long"
+    r"|exceeds? (the )?(available )?context (window|size|limit)|maximum (context|prompt) length is"
+    r"|input tokens exceed|context length is only|longer than the context length"
+    r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with",
+    re.IGNORECASE,
+)
+STATED_WINDOW = re.compile(
+    r"(?:length is(?: only)?|context size \(|configured limit of|tokens allowed \(|model with"
+    r"|tokens >) ?(\d{3,9})\b"
+)
 
 
 class ModelError(Exception):
@@ -18,6 +37,19 @@ class ModelError(Exception):
         self.transient = transient
         self.delay_s = delay_s
 
+    def failure(self, model: Model, reason: pb.ErrorReason.ValueType) -> pb.Failure:
+        cause = str(self).replace(model.key, "[key]") if model.key else str(self)
+        line = one_line(well_formed(cause), ERROR_WIDTH)
+        return pb.Failure(reason=reason, message=f"{model.name}: {line}")
+
+
+class Overflow(ModelError):
+    """The request was too long, in tokens or in bytes."""
+
+    @property
+    def stated_window(self) -> int:
+        return int(match[1]) if (match := STATED_WINDOW.search(str(self))) else 0
+
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
     text = body.decode(errors="replace")
@@ -25,6 +57,8 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
         message, kind = _describe(json.loads(text))
     except ValueError:
         message, kind = text, ""
+    if status == 413 or (status != 429 and OVERFLOW.search(f"{kind} {message}")):
+        return Overflow(f"HTTP {status}: {message}")
     transient = _is_transient(status)
     if "x-should-retry" in headers:
         transient = headers["x-should-retry"] == "true"
@@ -41,6 +75,8 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
 def stream_error(event: Mapping[str, object]) -> ModelError:
     """An error that came inside a stream, after status 200."""
     message, kind = _describe(event)
+    if OVERFLOW.search(f"{kind} {message}"):
+        return Overflow(message)
     status = next((int(word) for word in kind.split() if word.isdecimal()), 0)
     transient = _is_transient(status) or not kind or any(word in kind for word in TRANSIENT_WORDS)
     return ModelError(message, transient=transient)

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from tenure import v1 as pb
+from tenure.core.compaction.checkpoint import render_checkpoint
 from tenure.core.history import is_spoken
 
 Json = dict[str, Any]
@@ -19,6 +20,13 @@ TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 @dataclass(slots=True)
 class User:
+    text: str
+
+
+@dataclass(slots=True)
+class System:
+    """In the middle of a conversation."""
+
     text: str
 
 
@@ -47,7 +55,7 @@ class Result:
     text: str
 
 
-Entry = User | Assistant | Result
+Entry = User | System | Assistant | Result
 
 
 class Lowering:
@@ -63,6 +71,10 @@ class Lowering:
             return
         if message.HasField("assistant"):
             yield from self._answer(message.assistant)
+        elif message.HasField("compaction"):
+            yield User(render_checkpoint(message.compaction))
+        elif message.HasField("system"):
+            yield System(message.system.text)
         else:
             yield User(message.user.text or message.synthetic.text)
 

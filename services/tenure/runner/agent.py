@@ -1,40 +1,73 @@
-"""What an execution works with: a directory, tools, a prompt and a model."""
+"""How a session's requests are set up: its model, prompt, tools and share of the window."""
 
-import platform
-from collections.abc import Sequence
-from functools import cached_property
+import hashlib
 
-from tenure.core.text import output_budget
-from tenure.hosting.config import Config, load_directory_config
-from tenure.hosting.models import resolve_model
-from tenure.runner.directories import resolve_directory
-from tenure.runner.tools.toolbox import DEFINITIONS, Toolbox
-from tenure.runner.turn import Setup
+from tenure import v1 as pb
+from tenure.core.compaction.budget import Settings, answer_tokens, share_out
+from tenure.core.compaction.meter import overhead_of
+from tenure.core.history import History
+from tenure.hosting.config import Config, DirectoryConfig
+from tenure.hosting.models import Model, resolve_model
+from tenure.llm.request import RequestBuilder, setup_for
+from tenure.llm.tokens import count_shared
+from tenure.runner.tools.toolbox import DEFINITIONS
+
+
+class Setup:
+    """What requests share until the model, its window, the tools or the epoch change."""
+
+    def __init__(
+        self, model: Model, request: pb.RequestSetup, baseline: str, budget: pb.Budget
+    ) -> None:
+        self.model, self.budget = model, budget
+        self._request, self._baseline = request, baseline
+        self.content = request.SerializeToString()
+        self.hash = hashlib.sha256(self.content).digest()
+        self._built_on: list[pb.Message] | None = None
+
+    def counted_budget(self) -> pb.Budget:
+        """The budget with its overhead. Where the window is unknown, turns never ask for this."""
+        if not self.budget.overhead:
+            self.budget.overhead = overhead_of(self._request, self._baseline, count_shared)
+        return self.budget
+
+    def body(self, history: History) -> bytes:
+        """The request of the turn that has just started."""
+        if history.messages is not self._built_on:  # A checkpoint or a new epoch makes a new list.
+            self._built_on = history.messages
+            self._builder = RequestBuilder(self.model.name, self._request, self._baseline)
+        return self._builder.body(history.messages, len(history.messages) - 1)
 
 
 class Agent:
-    """Holds the config as it was when the execution began."""
+    """Holds the config documents as they were when the execution began. Later ones win."""
 
-    def __init__(self, config: Config, directory: str, roots: Sequence[str], home: str) -> None:
+    def __init__(self, config: Config, local: DirectoryConfig, session: pb.Session) -> None:
+        own = {field.name: value for field, value in session.compaction.ListFields()}
         self._config = config
-        self._directory = resolve_directory(directory, roots)
-        self._setup: tuple[tuple[str, bool], Setup] | None = None
+        self._compaction = Settings(**config.compaction.given | local.compaction.given | own)
+        self._prompt = local.agents.default.prompt or config.agents.default.prompt
+        self._setup: tuple[object, Setup] | None = None
         self.max_steps = config.agents.default.max_steps
-        self.tools = Toolbox(self._directory, home, config.key_variables)
 
-    def setup(self, model_name: str, *, wrap_up: bool) -> Setup:
-        if self._setup is None or self._setup[0] != (model_name, wrap_up):
-            model = resolve_model(self._config, model_name)
-            setup = Setup(model, self._system_prompt, () if wrap_up else DEFINITIONS)
-            self._setup = ((model_name, wrap_up), setup)
+    def setup(
+        self,
+        session: pb.Session,
+        history: History,
+        *,
+        wrap_up: bool = False,
+        epoch: pb.Epoch | None = None,
+    ) -> Setup:
+        """`epoch` is one that is about to begin."""
+        name = session.model or self._config.model or ""
+        epoch, learnt = epoch or history.epoch or pb.Epoch(), history.learnt_contexts.get(name)
+        key = (name, learnt, wrap_up, epoch.baseline)
+        if self._setup is None or self._setup[0] != key:
+            model = resolve_model(self._config, name)
+            known = [window for window in (learnt, model.limits.context) if window]
+            output = model.limits.output or 0
+            budget = share_out(min(known, default=0), output, self._compaction)
+            tools = () if wrap_up else DEFINITIONS
+            request = setup_for(model, answer_tokens(budget, output), self._prompt, tools)
+            self._setup = key, Setup(model, request, epoch.baseline, budget)
         return self._setup[1]
-
-    def output_budget(self, model_name: str) -> int:
-        model = self.setup(model_name, wrap_up=False).model
-        return output_budget(model.limits.context or 0)
-
-    @cached_property
-    def _system_prompt(self) -> str:
-        local = load_directory_config(self._directory).agents.default.prompt
-        prompt = local or self._config.agents.default.prompt
-        return f"{prompt}\n\nWorking directory: {self._directory}\nPlatform: {platform.system()}"

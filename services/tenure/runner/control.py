@@ -9,14 +9,19 @@ from tenure import v1 as pb
 from tenure.core import commands, plan
 from tenure.core.errors import TenureError
 from tenure.core.summary import ACTIVE, STOPPED, summarize
-from tenure.hosting.telemetry import traceparent_of
+from tenure.hosting.telemetry import stamp, traceparent_of
 from tenure.runner.dispatch import Dispatcher
-from tenure.runner.journal import Log
-from tenure.runner.spans import stamp
 from tenure.store.append import Commit, Refusal
+from tenure.store.journal import Log
 from tenure.store.sessions import Head
 
 INTERRUPT_WAIT_S = 2
+# What a prompt that is only being repeated may run into.
+REFUSED_REPEAT = {
+    pb.ERROR_REASON_INPUT_EXISTS,
+    pb.ERROR_REASON_INBOX_FULL,
+    pb.ERROR_REASON_TOO_MUCH_PINNED,
+}
 
 
 class Control:
@@ -51,18 +56,26 @@ class Control:
                     return after
 
     async def prompt(
-        self, session_id: str, project: str | None, prompt: pb.Input, *, wake: bool
+        self,
+        session_id: str,
+        project: str | None,
+        prompt: pb.Input,
+        *,
+        wake: bool,
+        pinned_room: Callable[[pb.Session], int],
     ) -> pb.PromptResponse:
         events: list[pb.Event] = []
 
         def admit(session: pb.Session) -> list[pb.Event]:
-            events[:] = commands.admit(session, prompt, wake=wake)
+            events[:] = commands.admit(
+                session, prompt, wake=wake, pinned_room=pinned_room(session) if prompt.pinned else 0
+            )
             return events
 
         try:
             session = await self.change(session_id, project, admit)
         except TenureError as error:
-            if error.reason not in (pb.ERROR_REASON_INPUT_EXISTS, pb.ERROR_REASON_INBOX_FULL):
+            if error.reason not in REFUSED_REPEAT:
                 raise
             events[:] = await self._log.events.admissions(session_id, [prompt.id])
             if not (events and commands.same_content(events[0].input_admitted.input, prompt)):

@@ -9,8 +9,8 @@ from tenure.concurrency import Background, Bell, first_of
 from tenure.core import notes
 from tenure.core.summary import ACTIVE
 from tenure.runner.execution import Execution, Runtime
-from tenure.runner.journal import LeaseLost
 from tenure.runner.link import OwnershipLink
+from tenure.store.journal import LeaseLost
 
 # After the drain's deadline, how long stopped work has to commit.
 LAST_COMMITS_S = 3

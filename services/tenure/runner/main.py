@@ -15,23 +15,22 @@ from tenure.home import home
 from tenure.hosting.host import Host, announce_ready
 from tenure.hosting.workspace import workspace_name
 from tenure.llm.providers import Providers
+from tenure.llm.tokens import load_vocabulary
 from tenure.rpc import bearer, open_channel
-from tenure.runner.agent import Agent
+from tenure.runner.compactor import CompactionClient
 from tenure.runner.control import Control
 from tenure.runner.dispatch import Dispatcher
 from tenure.runner.execution import Runtime
 from tenure.runner.executions import Executions
 from tenure.runner.hub import Hub
-from tenure.runner.journal import Log
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
+from tenure.runner.premises import Premises
 from tenure.runner.relays import Relays
 from tenure.runner.runner_service import RunnerService
 from tenure.runner.session_service import SessionService
 from tenure.runner.watch import Sources
-from tenure.store.append import Appender
-from tenure.store.events import Events
-from tenure.store.sessions import Sessions
+from tenure.store.journal import Log
 from tenure.store.tokens import Caller, Role, Tokens
 from tenure.v1 import runner_service_pb2, session_service_pb2
 
@@ -40,11 +39,17 @@ RUNNER_SERVICE = runner_service_pb2.DESCRIPTOR.services_by_name["RunnerService"]
 
 
 async def serve_runner(
-    host: Host, address: str, ownership_address: str, default_roots: Sequence[str]
+    host: Host,
+    address: str,
+    ownership_address: str,
+    compaction_address: str,
+    default_roots: Sequence[str],
 ) -> None:
-    config, tenure_home = host.config.current(), str(home())
+    config = host.config.current()
     owner_id, workspace = new_id("runner"), workspace_name(config)
     roots = [os.path.realpath(Path(r).expanduser()) for r in config.runner.roots or default_roots]
+    if any(m.context for provider in config.providers.values() for m in provider.models.values()):
+        load_vocabulary()
 
     async with AsyncExitStack() as stack:
         # Whoever can reach the database is a service already, so each mints its own token.
@@ -52,6 +57,9 @@ async def serve_runner(
         token = await tokens.mint(Caller(Role.SERVICE))
         stack.push_async_callback(_revoke, tokens, token)
         channel = await stack.enter_async_context(open_channel(ownership_address, spread=True))
+        to_compaction = await stack.enter_async_context(
+            open_channel(compaction_address, spread=True)
+        )
         providers = await stack.enter_async_context(aclosing(Providers()))
         background = Background()
         peers = await stack.enter_async_context(aclosing(Peers(bearer(token), background)))
@@ -65,20 +73,18 @@ async def serve_runner(
             capacity=config.runner.capacity,
         )
         link = OwnershipLink(channel, bearer(token), identity)
-        hub, sessions, events = Hub(), Sessions(host.database), Events(host.database)
-        log = Log(sessions, events, Appender(host.database, hub.announce), hub)
-        relays = Relays(owner_id, hub, sessions, peers)
-
-        def make_agent(session: pb.Session) -> Agent:
-            return Agent(host.config.current(), session.directory, roots, tenure_home)
-
-        runtime = Runtime(log, providers, link, make_agent)
+        hub = Hub()
+        log = Log(host.database, hub.announce)
+        relays = Relays(owner_id, hub, log.sessions, peers)
+        premises = Premises(host.config, workspace, roots, str(home()), log.events)
+        compaction = CompactionClient(to_compaction, bearer(token), background)
+        runtime = Runtime(log, providers, link, hub, premises, compaction)
         executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
         dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
         control = Control(log, dispatcher)
 
-        sources = Sources(hub, sessions, events, relays.track)
-        for_clients = SessionService(log, control, sources, host.config, workspace, roots)
+        sources = Sources(hub, log.sessions, log.events, relays.track)
+        for_clients = SessionService(log, control, sources, premises)
         for_runners = RunnerService(
             owner_id, executions, control, replace(sources, on_follow=lambda _: None)
         )

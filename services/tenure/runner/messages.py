@@ -24,11 +24,19 @@ async def message_page(
     events: Events, session: pb.Session, start: Place, items: int
 ) -> tuple[list[pb.Message], Place | None]:
     messages, places, end = await _fold(events, session, start, items)
+    page, rest = cut_page(messages, start, items)
+    return page, places[rest.messages]._replace(parts=rest.parts) if rest else end
+
+
+def cut_page(
+    messages: list[pb.Message], start: Place, items: int
+) -> tuple[list[pb.Message], Place | None]:
+    """A page of these messages, which it may shorten, and where in them the next begins."""
     page: list[pb.Message] = []
     room = limits.PAGE_BYTES
     for index in range(start.messages, len(messages)):
         if len(page) == items or room <= 0:
-            return page, places[index]
+            return page, Place(start.seq, index)
         message = messages[index]
         page.append(message)
         if not message.HasField("assistant"):
@@ -39,16 +47,16 @@ async def message_page(
         for taken, part in enumerate(parts):
             if room <= 0:
                 del parts[taken:]
-                return page, places[index]._replace(parts=passed + taken)
+                return page, Place(start.seq, index, passed + taken)
             room -= part.ByteSize()
-    return page, end
+    return page, None
 
 
 async def _fold(
     events: Events, session: pb.Session, start: Place, items: int
 ) -> tuple[list[pb.Message], list[Place], Place | None]:
     """Whole turns, enough to fill a page: their messages, the place of each, and of the next."""
-    history, size = History(), 0
+    history, size = History(whole=True), 0
     places: list[Place] = []
     async for event in events.between(session.id, start.seq - 1, session.last_seq):
         if event.HasField("input_promoted") and event.input_promoted.input_id not in history.inbox:

@@ -1,7 +1,8 @@
 """`SessionService`: checks each request and hands it on. The proto documents the calls."""
 
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -9,21 +10,24 @@ from pydantic import AwareDatetime, Field, TypeAdapter
 
 from tenure import v1 as pb
 from tenure.core import commands, ids, limits
+from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
-from tenure.hosting.config import ConfigFile
 from tenure.hosting.models import resolve_model
 from tenure.hosting.telemetry import traceparent_of
+from tenure.llm.tokens import count_tokens
 from tenure.runner.control import Control
 from tenure.runner.directories import resolve_directory
-from tenure.runner.journal import Log
-from tenure.runner.messages import Count, Place, message_page
+from tenure.runner.messages import Count, Place, cut_page, message_page
 from tenure.runner.page_tokens import decode_token, encode_token
+from tenure.runner.premises import Premises
 from tenure.runner.watch import Sources, WatchStream
+from tenure.store.journal import Log
 from tenure.store.tokens import Caller
 
 SEQ_TOKEN: TypeAdapter[int] = TypeAdapter(Count)
 PLACE_TOKEN = TypeAdapter(Place)
+CONTEXT_TOKEN: TypeAdapter[tuple[int, Place]] = TypeAdapter(tuple[Count, Place])
 SESSION_TOKEN: TypeAdapter[tuple[datetime, str]] = TypeAdapter(
     tuple[AwareDatetime, Annotated[str, Field(pattern=f"^{ids.NAME.pattern}$")]]
 )
@@ -33,17 +37,8 @@ SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class SessionService:
-    def __init__(
-        self,
-        log: Log,
-        control: Control,
-        sources: Sources,
-        config: ConfigFile,
-        workspace: str,
-        roots: Sequence[str],
-    ) -> None:
-        self._log, self._control, self._sources = log, control, sources
-        self._config, self._workspace, self._roots = config, workspace, roots
+    def __init__(self, log: Log, control: Control, sources: Sources, premises: Premises) -> None:
+        self._log, self._control, self._sources, self._premises = log, control, sources, premises
 
     async def create_session(
         self, request: pb.CreateSessionRequest, caller: Caller
@@ -51,12 +46,17 @@ class SessionService:
         session_id = check_name("session_id", request.session_id or new_id("ses"))
         created = pb.SessionCreated(
             project=caller.project,
-            workspace=check_name("workspace", request.workspace or self._workspace),
+            workspace=check_name("workspace", request.workspace or self._premises.workspace),
             directory=_check_directory(request.directory),
             model=request.model,
+            compaction=request.compaction,
         )
-        if created.workspace == self._workspace:  # Only its own runners see a workspace's files.
-            created.directory = resolve_directory(created.directory, self._roots)
+        if min(request.compaction.buffer, request.compaction.keep_tokens) < 0:
+            raise bad_request("compaction.buffer and compaction.keep_tokens must not be negative")
+        if (
+            created.workspace == self._premises.workspace
+        ):  # Only its own runners see a workspace's files.
+            created.directory = resolve_directory(created.directory, self._premises.roots)
         self._check_model(created.model, created.workspace)
         return pb.CreateSessionResponse(session=await self._control.create(session_id, created))
 
@@ -93,9 +93,12 @@ class SessionService:
             delivery=request.delivery or pb.DELIVERY_STEER,
             auto_approve=request.auto_approve,
             traceparent=traceparent_of(),
+            pinned=request.pinned,
         )
         wake = request.resume or not request.HasField("resume")
-        return await self._control.prompt(request.session_id, caller.project, prompt, wake=wake)
+        return await self._control.prompt(
+            request.session_id, caller.project, prompt, wake=wake, pinned_room=self._pinned_room
+        )
 
     async def list_inputs(
         self, request: pb.ListInputsRequest, caller: Caller
@@ -140,6 +143,12 @@ class SessionService:
         session = await self._control.change(request.session_id, caller.project, switch)
         return pb.SwitchModelResponse(session=session)
 
+    async def compact_session(
+        self, request: pb.CompactSessionRequest, caller: Caller
+    ) -> pb.CompactSessionResponse:
+        session = await self._control.change(request.session_id, caller.project, commands.compact)
+        return pb.CompactSessionResponse(session=session)
+
     def watch(
         self, requests: AsyncIterator[pb.WatchRequest], caller: Caller
     ) -> AsyncIterator[pb.WatchResponse]:
@@ -171,6 +180,32 @@ class SessionService:
             messages=page, next_page_token=encode_token(PLACE_TOKEN, rest)
         )
 
+    async def get_context(
+        self, request: pb.GetContextRequest, caller: Caller
+    ) -> pb.GetContextResponse:
+        session = await self._find(request.session_id, caller)
+        first = (session.checkpoint_seq, Place(session.last_seq))
+        session.checkpoint_seq, start = decode_token(CONTEXT_TOKEN, request.page_token, first)
+        session.last_seq = start.seq
+        history = await self._log.fold(session)
+        response = pb.GetContextResponse()
+        if not request.page_token:
+            response.baseline = history.epoch.baseline if history.epoch else ""
+            with suppress(TenureError):  # With no model, there is no window to measure by.
+                setup = self._premises.agent_of(session).setup(session, history)
+                budget, meter = setup.counted_budget(), Meter(count_tokens)
+                response.tokens = meter.estimate(history, setup.model.name, budget)
+                response.context_tokens, response.threshold_tokens = (
+                    budget.context,
+                    budget.threshold,
+                )
+        page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
+        response.messages.extend(page)
+        response.next_page_token = encode_token(
+            CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest)
+        )
+        return response
+
     async def read_content(
         self, request: pb.ReadContentRequest, caller: Caller
     ) -> pb.ReadContentResponse:
@@ -188,11 +223,19 @@ class SessionService:
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session
 
+    def _pinned_room(self, session: pb.Session) -> int:
+        with suppress(TenureError):
+            model = resolve_model(self._premises.config.current(), session.model)
+            return limits.pinned_room(model.limits.context or 0)
+        return limits.PINNED_BYTES
+
     def _check_model(self, name: str, workspace: str) -> None:
         if len(name) > limits.MODEL_NAME_LENGTH:
             raise bad_request(f"model is over {limits.MODEL_NAME_LENGTH} characters")
-        if name and workspace == self._workspace:  # Another workspace has its own providers.
-            resolve_model(self._config.current(), name)
+        if (
+            name and workspace == self._premises.workspace
+        ):  # Another workspace has its own providers.
+            resolve_model(self._premises.config.current(), name)
 
 
 def _check_directory(directory: str) -> str:

@@ -10,11 +10,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 
 from tenure import v1 as pb
-from tenure.hosting.models import Model
-from tenure.hosting.telemetry import context_of, mark_failed, trace_id_of, tracer
-
-OPERATION = "gen_ai.operation.name"
-CONVERSATION = "gen_ai.conversation.id"
+from tenure.hosting.telemetry import context_of, mark_failed, tracer
+from tenure.llm.spans import CONVERSATION, OPERATION
 
 
 class ExecutionSpans:
@@ -25,7 +22,7 @@ class ExecutionSpans:
         self._turn: trace.Span | None = None
         self._turn_context = Context()
 
-    def begin_turn(self, traceparent: str, step: int) -> Context:
+    def between_turns(self, traceparent: str) -> Context:
         self.end_turn()
         if traceparent != self._traceparent:
             self._agent.end()
@@ -40,7 +37,10 @@ class ExecutionSpans:
             parent = context_of(traceparent)
             self._agent = tracer.start_span("invoke_agent default", parent, attributes=attributes)
             self._traceparent = traceparent
-        parent = trace.set_span_in_context(self._agent)
+        return trace.set_span_in_context(self._agent)
+
+    def begin_turn(self, traceparent: str, step: int) -> Context:
+        parent = self.between_turns(traceparent)
         self._turn = tracer.start_span("turn", parent, attributes={"tenure.step": step})
         self._turn_context = trace.set_span_in_context(self._turn)
         return self._turn_context
@@ -59,47 +59,6 @@ class ExecutionSpans:
         if session.status == pb.STATUS_FAILED:
             mark_failed(self._agent, pb.ErrorReason.Name(session.error.reason))
         self._agent.end()
-
-
-def stamp(events: list[pb.Event], traceparent: str) -> list[pb.Event]:
-    for event in events if traceparent else ():
-        event.trace_id = trace_id_of(traceparent)
-    return events
-
-
-def start_chat(parent: Context, session_id: str, model: Model) -> trace.Span:
-    span = tracer.start_span(f"chat {model.id}", parent, trace.SpanKind.CLIENT)
-    if span.is_recording():
-        url = model.provider.base_url
-        span.set_attributes(
-            {
-                OPERATION: "chat",
-                CONVERSATION: session_id,
-                "gen_ai.provider.name": model.provider_name,
-                "gen_ai.request.model": model.id,
-                "gen_ai.request.stream": True,
-                "server.address": url.host or "",
-                "server.port": url.port or 0,
-            }
-        )
-    return span
-
-
-def end_chat(span: trace.Span, ended: pb.AnswerEnded) -> None:
-    if span.is_recording():
-        finish = pb.Finish.Name(ended.finish).removeprefix("FINISH_").lower()
-        span.set_attributes(
-            {
-                "gen_ai.response.finish_reasons": [finish],
-                "gen_ai.usage.input_tokens": ended.usage.input_tokens,
-                "gen_ai.usage.output_tokens": ended.usage.output_tokens,
-                "gen_ai.usage.cache_read.input_tokens": ended.usage.cache_read_tokens,
-                "gen_ai.usage.reasoning.output_tokens": ended.usage.reasoning_tokens,
-            }
-        )
-        if ended.HasField("error"):
-            mark_failed(span, "model_error")
-    span.end()
 
 
 def start_tool(parent: Context, call: pb.ToolCall) -> trace.Span:

@@ -1,45 +1,20 @@
-"""One model request: how it is set up, and the event that it ends in."""
+"""One model request, and the event that it ends in."""
 
-import hashlib
 import time
-from collections.abc import Sequence
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 
 from tenure import v1 as pb
+from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
 from tenure.core.ids import new_id
 from tenure.core.plan import Ask
-from tenure.core.text import one_line, well_formed
-from tenure.hosting.models import Model
+from tenure.llm import spans
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, retry_delay_s
+from tenure.llm.errors import ModelError, Overflow, retry_delay_s
 from tenure.llm.providers import Providers
-from tenure.llm.request import RequestBuilder
-from tenure.runner import spans
+from tenure.runner.agent import Setup
 from tenure.runner.hub import Hub, LiveAnswer, birth_of
-
-ERROR_WIDTH = 400
-
-
-class Setup:
-    """What the requests of an execution share until the model or the tools change."""
-
-    def __init__(
-        self, model: Model, system_prompt: str, tools: Sequence[pb.ToolDefinition]
-    ) -> None:
-        setup = pb.RequestSetup(
-            protocol=model.provider.protocol,
-            model_id=model.id,
-            system_prompt=system_prompt,
-            tools=tools,
-            max_output_tokens=model.limits.output or 0,
-            max_output_field=model.provider.max_output_field,
-        )
-        self.model = model
-        self.content = setup.SerializeToString()
-        self.hash = hashlib.sha256(self.content).digest()
-        self.requests = RequestBuilder(model.name, setup)
 
 
 class Turn:
@@ -79,15 +54,25 @@ class Turn:
 
     def failed(self, error: ModelError) -> pb.Event:
         model, attempt = self.setup.model, self._ask.attempt
-        cause = str(error).replace(model.key, "[key]") if model.key else str(error)
-        message = f"{model.name}: {one_line(well_formed(cause), ERROR_WIDTH)}"
-        retry = None
+        ended = self._ended(pb.FINISH_ERROR, self._draft.prose_parts())
+        ended.answer_ended.error.CopyFrom(error.failure(model, pb.ERROR_REASON_MODEL_ERROR))
         if error.transient and attempt < model.provider.max_attempts:
-            retry = pb.Retry(attempt=attempt + 1)
-            due = time.time() + retry_delay_s(error, attempt)
-            retry.next_time.FromMilliseconds(int(due * 1000))
-        failure = pb.Failure(reason=pb.ERROR_REASON_MODEL_ERROR, message=message)
-        return self._ended(pb.FINISH_ERROR, self._draft.prose_parts(), failure, retry)
+            self._retry(ended, retry_delay_s(error, attempt))
+        return ended
+
+    def overflowed(self, error: Overflow, tokens: int, earlier_overflows: int) -> pb.Event:
+        """The request, of about `tokens`, is made again after a compaction."""
+        ended = self.failed(error)
+        if earlier_overflows < MAX_OVERFLOWS:
+            learnt = learn_context(self.setup.budget, error.stated_window, tokens)
+            ended.answer_ended.learnt_context = learnt
+            self._retry(ended, 0)
+        return ended
+
+    def _retry(self, ended: pb.Event, delay_s: float) -> None:
+        retry = ended.answer_ended.retry
+        retry.attempt = self._ask.attempt + 1
+        retry.next_time.FromMilliseconds(int((time.time() + delay_s) * 1000))
 
     def stopped(self, *, interrupted: bool) -> pb.Event:
         if interrupted:
@@ -97,20 +82,9 @@ class Turn:
     def close(self) -> None:
         self._hub.end_answer(self._session_id, self._live)
 
-    def _ended(
-        self,
-        finish: pb.Finish.ValueType,
-        parts: list[pb.Part],
-        error: pb.Failure | None = None,
-        retry: pb.Retry | None = None,
-    ) -> pb.Event:
-        ended = pb.AnswerEnded(
-            message_id=self.id,
-            parts=parts,
-            finish=finish,
-            usage=self._draft.usage,
-            error=error,
-            retry=retry,
+    def _ended(self, finish: pb.Finish.ValueType, parts: list[pb.Part]) -> pb.Event:
+        usage = self._draft.usage
+        spans.end_chat(self._span, finish, usage)
+        return pb.Event(
+            answer_ended=pb.AnswerEnded(message_id=self.id, parts=parts, finish=finish, usage=usage)
         )
-        spans.end_chat(self._span, ended)
-        return pb.Event(answer_ended=ended)

@@ -69,7 +69,7 @@ class Commit:
 
 
 class Appender:
-    def __init__(self, database: Database, announce: Announce | None = None) -> None:
+    def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
         self._database = database
         self._announce = announce
         self._grouped = Batcher(self._write)
@@ -87,7 +87,7 @@ class Appender:
             return Refusal(outcome)
         fault_point("after_commit")
         _stamp(commit, final_seq, time)
-        if self._announce and commit.events:
+        if commit.events:
             self._announce(commit.after, commit.events)
         return commit.after
 
@@ -169,8 +169,8 @@ def _project(row: dict[str, Any], event: pb.Event, nth: int) -> None:
     match event.WhichOneof("body"):
         case "turn_started":
             row["turn"] = {"id": event.turn_started.message_id, "nth": nth}
-        case "answer_ended":
-            usage = event.answer_ended.usage
+        case "answer_ended" | "compaction_ended" | "compaction_failed" as kind:
+            usage = getattr(event, kind).usage
             row["usage"][0] += usage.input_tokens
             row["usage"][1] += usage.output_tokens
             row["usage"][2] += usage.cache_read_tokens

@@ -42,7 +42,7 @@ select {COLUMNS}, more from (
 ADMISSIONS: Final = f"""
 select {COLUMNS} from session_event where session_id = %(session_id)s and seq in (
     select admitted_seq from session_input where session_id = %(session_id)s and id = any(%(ids)s)
-)
+) order by seq
 """
 
 

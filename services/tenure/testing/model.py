@@ -7,13 +7,15 @@ import socket
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Self
 
 from aiohttp import web
 
+from tenure.llm.tokens import count_tokens
 from tenure.testing.rules import Json, broken_rule
 from tenure.testing.script import Gate, Refusal, Reply
 
@@ -31,9 +33,31 @@ class Request:
     def messages(self) -> list[Json]:
         return list(self.body["messages"])
 
+    @property
+    def is_summary(self) -> bool:
+        """Whether it asks for a checkpoint's summary, and not for a turn."""
+        return bool(self.body["messages"][0]["role"] != "system")
+
+    @cached_property
+    def tokens(self) -> int:
+        pieces = [*self.body["messages"], *self.body.get("tools", ())]
+        return sum(_count("\n".join(_strings(piece))) + 4 for piece in pieces)
+
     def texts(self, role: str) -> list[str]:
         return [message["content"] or "" for message in self.messages if message["role"] == role]
 
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+    elif isinstance(value, str):
+        yield value
+
+
+_count = lru_cache(4096)(count_tokens)
+
+SUMMARY = "## Objective\n- As the user asked.\n\n## Next Move\n1. Go on."
 
 Answer = str | Reply | Refusal
 Script = Answer | Callable[[Request], Answer]
@@ -43,13 +67,17 @@ class ScriptedModel:
     """Speaks Chat Completions on loopback, and refuses a request that a strict provider would.
 
     A script's entries answer one request each, in order. A function answers all that are left.
+    Requests for a summary have scripts of their own, and otherwise get a short, fixed one.
+    A model whose id is in `windows` counts tokens, and refuses a request that does not fit.
     """
 
     def __init__(self, *script: Script) -> None:
         self.requests: list[Request] = []
+        self.windows: dict[str, int] = {}
         self.broken_rules: list[str] = []
         self._script = deque(script)
         self._scripts: dict[str, deque[Script]] = defaultdict(deque)
+        self._summaries: dict[str, deque[Script]] = defaultdict(deque)
         self._call_numbers = itertools.count(1)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._loop = asyncio.new_event_loop()
@@ -68,6 +96,9 @@ class ScriptedModel:
     def script(self, session_id: str, *script: Script) -> None:
         """Add to one session's own script, which goes before the shared one."""
         self._scripts[session_id].extend(script)
+
+    def script_summaries(self, session_id: str, *script: Script) -> None:
+        self._summaries[session_id].extend(script)
 
     def requests_of(self, session_id: str) -> list[Request]:
         return [request for request in self.requests if request.session_id == session_id]
@@ -100,7 +131,7 @@ class ScriptedModel:
         with suppress(ConnectionError):
             await response.prepare(http)
             reply = Reply(answer) if isinstance(answer, str) else answer
-            await self._stream(reply, response, (http.content_length or 0) // 4)
+            await self._stream(reply, response, self._usage(request, http, reply))
             if reply.cut and http.transport:
                 http.transport.close()
         return response
@@ -109,7 +140,13 @@ class ScriptedModel:
         if problem := broken_rule(request.messages):
             self.broken_rules.append(problem)
             return Refusal(400, problem)
+        window = self.windows.get(request.body["model"])
+        if window and request.tokens + request.body.get("max_tokens", 0) > window:
+            message = f"This model's maximum context length is {window} tokens."
+            return Refusal(400, message, "context_length_exceeded")
         script = self._scripts.get(request.session_id) or self._script
+        if request.is_summary:
+            script = self._summaries.get(request.session_id) or deque([SUMMARY])
         if not script:
             return Refusal(400, "the script has no answer left")
         entry = script[0]
@@ -118,7 +155,15 @@ class ScriptedModel:
         script.popleft()
         return entry
 
-    async def _stream(self, reply: Reply, response: web.StreamResponse, input_tokens: int) -> None:
+    def _usage(self, request: Request, http: web.Request, reply: Reply) -> Json:
+        written = "".join(piece for piece in reply.pieces if isinstance(piece, str))
+        written += reply.reasoning + "".join(call.arguments for call in reply.calls)
+        if request.body["model"] in self.windows:
+            return {"prompt_tokens": request.tokens, "completion_tokens": count_tokens(written)}
+        sent = http.content_length or 0
+        return {"prompt_tokens": sent // 4, "completion_tokens": len(written) // 4}
+
+    async def _stream(self, reply: Reply, response: web.StreamResponse, usage: Json) -> None:
         async def send(delta: Json, finish: str | None = None, **rest: object) -> None:
             event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **rest}
             # Like real servers: UTF-8 as it is, and an escape only for half a surrogate pair.
@@ -144,7 +189,5 @@ class ScriptedModel:
                 {"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]}
             )
         if not reply.cut:
-            output_tokens = len(reply.pieces) + len(reply.calls)
-            usage = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens}
             await send({}, reply.finish, usage=usage)
             await response.write_eof(b"data: [DONE]\n\n")

@@ -66,6 +66,14 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """INTERNAL. Postgres refused a tool's full output."""
     ERROR_REASON_QUARANTINED: _ErrorReason.ValueType  # 21
     """ABORTED. The session was woken 10 times without finishing a turn."""
+    ERROR_REASON_COMPACTION_FAILED: _ErrorReason.ValueType  # 22
+    """FAILED_PRECONDITION. The history does not fit the window, and no checkpoint made it fit."""
+    ERROR_REASON_CONTEXT_INITIALIZATION_BLOCKED: _ErrorReason.ValueType  # 23
+    """FAILED_PRECONDITION. A source of the system context, such as AGENTS.md, cannot be read."""
+    ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE: _ErrorReason.ValueType  # 24
+    """DATA_LOSS. The epoch's snapshot cannot be read. The epoch is reset, so the next run works."""
+    ERROR_REASON_TOO_MUCH_PINNED: _ErrorReason.ValueType  # 25
+    """RESOURCE_EXHAUSTED. Pinned inputs would take too much of every request."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call or a run failed.
@@ -117,6 +125,14 @@ ERROR_REASON_TOOL_OUTPUT_NOT_STORED: ErrorReason.ValueType  # 20
 """INTERNAL. Postgres refused a tool's full output."""
 ERROR_REASON_QUARANTINED: ErrorReason.ValueType  # 21
 """ABORTED. The session was woken 10 times without finishing a turn."""
+ERROR_REASON_COMPACTION_FAILED: ErrorReason.ValueType  # 22
+"""FAILED_PRECONDITION. The history does not fit the window, and no checkpoint made it fit."""
+ERROR_REASON_CONTEXT_INITIALIZATION_BLOCKED: ErrorReason.ValueType  # 23
+"""FAILED_PRECONDITION. A source of the system context, such as AGENTS.md, cannot be read."""
+ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE: ErrorReason.ValueType  # 24
+"""DATA_LOSS. The epoch's snapshot cannot be read. The epoch is reset, so the next run works."""
+ERROR_REASON_TOO_MUCH_PINNED: ErrorReason.ValueType  # 25
+"""RESOURCE_EXHAUSTED. Pinned inputs would take too much of every request."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

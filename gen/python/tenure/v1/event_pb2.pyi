@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tenure.v1 import error_pb2 as _error_pb2
 from tenure.v1 import message_pb2 as _message_pb2
 from tenure.v1 import session_pb2 as _session_pb2
@@ -21,6 +22,25 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _CompactionReason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CompactionReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CompactionReason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    COMPACTION_REASON_UNSPECIFIED: _CompactionReason.ValueType  # 0
+    COMPACTION_REASON_AUTO: _CompactionReason.ValueType  # 1
+    """The history passed the threshold, or the provider refused it."""
+    COMPACTION_REASON_MANUAL: _CompactionReason.ValueType  # 2
+
+class CompactionReason(_CompactionReason, metaclass=_CompactionReasonEnumTypeWrapper): ...
+
+COMPACTION_REASON_UNSPECIFIED: CompactionReason.ValueType  # 0
+COMPACTION_REASON_AUTO: CompactionReason.ValueType  # 1
+"""The history passed the threshold, or the provider refused it."""
+COMPACTION_REASON_MANUAL: CompactionReason.ValueType  # 2
+Global___CompactionReason: _TypeAlias = CompactionReason  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
@@ -47,6 +67,13 @@ class Event(_message.Message):
     RESUME_REQUESTED_FIELD_NUMBER: _builtins.int
     SYNTHETIC_ADDED_FIELD_NUMBER: _builtins.int
     MODEL_SWITCHED_FIELD_NUMBER: _builtins.int
+    COMPACTION_REQUESTED_FIELD_NUMBER: _builtins.int
+    COMPACTION_STARTED_FIELD_NUMBER: _builtins.int
+    COMPACTION_ENDED_FIELD_NUMBER: _builtins.int
+    COMPACTION_FAILED_FIELD_NUMBER: _builtins.int
+    CONTEXT_STARTED_FIELD_NUMBER: _builtins.int
+    CONTEXT_UPDATED_FIELD_NUMBER: _builtins.int
+    CONTEXT_RESET_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session_id: _builtins.str
     seq: _builtins.int
@@ -85,6 +112,20 @@ class Event(_message.Message):
     def synthetic_added(self) -> Global___SyntheticAdded: ...
     @_builtins.property
     def model_switched(self) -> Global___ModelSwitched: ...
+    @_builtins.property
+    def compaction_requested(self) -> Global___CompactionRequested: ...
+    @_builtins.property
+    def compaction_started(self) -> Global___CompactionStarted: ...
+    @_builtins.property
+    def compaction_ended(self) -> Global___CompactionEnded: ...
+    @_builtins.property
+    def compaction_failed(self) -> Global___CompactionFailed: ...
+    @_builtins.property
+    def context_started(self) -> Global___ContextStarted: ...
+    @_builtins.property
+    def context_updated(self) -> Global___ContextUpdated: ...
+    @_builtins.property
+    def context_reset(self) -> Global___ContextReset: ...
     def __init__(
         self,
         *,
@@ -107,12 +148,19 @@ class Event(_message.Message):
         resume_requested: Global___ResumeRequested | None = ...,
         synthetic_added: Global___SyntheticAdded | None = ...,
         model_switched: Global___ModelSwitched | None = ...,
+        compaction_requested: Global___CompactionRequested | None = ...,
+        compaction_started: Global___CompactionStarted | None = ...,
+        compaction_ended: Global___CompactionEnded | None = ...,
+        compaction_failed: Global___CompactionFailed | None = ...,
+        context_started: Global___ContextStarted | None = ...,
+        context_updated: Global___ContextUpdated | None = ...,
+        context_reset: Global___ContextReset | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "session_created", b"session_created", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "session_created", b"session_created", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "id", b"id", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "seq", b"seq", "session_created", b"session_created", "session_id", b"session_id", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "id", b"id", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "seq", b"seq", "session_created", b"session_created", "session_id", b"session_id", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched", "compaction_requested", "compaction_started", "compaction_ended", "compaction_failed", "context_started", "context_updated", "context_reset"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -128,10 +176,13 @@ class SessionCreated(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    COMPACTION_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     workspace: _builtins.str
     directory: _builtins.str
     model: _builtins.str
+    @_builtins.property
+    def compaction(self) -> _session_pb2.CompactionSettings: ...
     def __init__(
         self,
         *,
@@ -139,10 +190,11 @@ class SessionCreated(_message.Message):
         workspace: _builtins.str = ...,
         directory: _builtins.str = ...,
         model: _builtins.str = ...,
+        compaction: _session_pb2.CompactionSettings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "model", b"model", "project", b"project", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction", "directory", b"directory", "model", b"model", "project", b"project", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -228,7 +280,9 @@ Global___InputPromoted: _TypeAlias = InputPromoted  # noqa: Y015
 
 @_typing.final
 class TurnStarted(_message.Message):
-    """A model request is about to go out. It holds every message before this event."""
+    """A model request is about to go out. It holds the messages before this event, from the last
+    checkpoint on.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -266,7 +320,9 @@ Global___TurnStarted: _TypeAlias = TurnStarted  # noqa: Y015
 
 @_typing.final
 class RequestSetup(_message.Message):
-    """All of a model request but its history. Stored as content, once for each session that uses it."""
+    """All of a model request but its history and the epoch's baseline, which follows the system prompt.
+    Stored as content, once for each session that uses it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -344,8 +400,11 @@ class AnswerEnded(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    LEARNT_CONTEXT_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     finish: _message_pb2.Finish.ValueType
+    learnt_context: _builtins.int
+    """Set if the request was refused as too long: the window, in tokens, that this suggests."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Part]: ...
     @_builtins.property
@@ -365,10 +424,11 @@ class AnswerEnded(_message.Message):
         usage: _message_pb2.Usage | None = ...,
         error: _error_pb2.Failure | None = ...,
         retry: _session_pb2.Retry | None = ...,
+        learnt_context: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "message_id", b"message_id", "parts", b"parts", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "message_id", b"message_id", "parts", b"parts", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -541,3 +601,324 @@ class ModelSwitched(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelSwitched: _TypeAlias = ModelSwitched  # noqa: Y015
+
+@_typing.final
+class CompactionRequested(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionRequested: _TypeAlias = CompactionRequested  # noqa: Y015
+
+@_typing.final
+class CompactionStarted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    message_id: _builtins.str
+    reason: Global___CompactionReason.ValueType
+    def __init__(
+        self,
+        *,
+        message_id: _builtins.str = ...,
+        reason: Global___CompactionReason.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message_id", b"message_id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionStarted: _TypeAlias = CompactionStarted  # noqa: Y015
+
+@_typing.final
+class CompactionEnded(_message.Message):
+    """A checkpoint. A session can be loaded from this event and those after it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    CARRY_FIELD_NUMBER: _builtins.int
+    message_id: _builtins.str
+    @_builtins.property
+    def checkpoint(self) -> _message_pb2.CompactionMessage: ...
+    @_builtins.property
+    def usage(self) -> _message_pb2.Usage:
+        """Of the requests for the summary."""
+
+    @_builtins.property
+    def carry(self) -> Global___Carry: ...
+    def __init__(
+        self,
+        *,
+        message_id: _builtins.str = ...,
+        checkpoint: _message_pb2.CompactionMessage | None = ...,
+        usage: _message_pb2.Usage | None = ...,
+        carry: Global___Carry | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["carry", b"carry", "checkpoint", b"checkpoint", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carry", b"carry", "checkpoint", b"checkpoint", "message_id", b"message_id", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionEnded: _TypeAlias = CompactionEnded  # noqa: Y015
+
+@_typing.final
+class Carry(_message.Message):
+    """What a runner must know of the events before a checkpoint, beyond its messages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LearntContextsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INBOX_IDS_FIELD_NUMBER: _builtins.int
+    LAST_INPUT_FIELD_NUMBER: _builtins.int
+    AUTO_APPROVE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    TURN_OWED_FIELD_NUMBER: _builtins.int
+    FAILED_ANSWER_FIELD_NUMBER: _builtins.int
+    OVERFLOWS_FIELD_NUMBER: _builtins.int
+    LEARNT_CONTEXTS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    auto_approve: _builtins.bool
+    step: _builtins.int
+    turn_owed: _builtins.bool
+    overflows: _builtins.int
+    """Requests in a row that were refused as too long."""
+    @_builtins.property
+    def inbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def last_input(self) -> _session_pb2.Input:
+        """Without its text."""
+
+    @_builtins.property
+    def failed_answer(self) -> Global___AnswerEnded:
+        """The last answer, without its parts, if it failed."""
+
+    @_builtins.property
+    def learnt_contexts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By model."""
+
+    @_builtins.property
+    def epoch(self) -> Global___Epoch: ...
+    def __init__(
+        self,
+        *,
+        inbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+        last_input: _session_pb2.Input | None = ...,
+        auto_approve: _builtins.bool = ...,
+        step: _builtins.int = ...,
+        turn_owed: _builtins.bool = ...,
+        failed_answer: Global___AnswerEnded | None = ...,
+        overflows: _builtins.int = ...,
+        learnt_contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        epoch: Global___Epoch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failed_answer", b"failed_answer", "last_input", b"last_input"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Carry: _TypeAlias = Carry  # noqa: Y015
+
+@_typing.final
+class CompactionFailed(_message.Message):
+    """No checkpoint was made, and the history is as it was."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ABANDONED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    message_id: _builtins.str
+    """Empty if no summary was asked for."""
+    abandoned: _builtins.bool
+    """Its process went away. It will be tried again."""
+    @_builtins.property
+    def error(self) -> _error_pb2.Failure: ...
+    @_builtins.property
+    def usage(self) -> _message_pb2.Usage: ...
+    def __init__(
+        self,
+        *,
+        message_id: _builtins.str = ...,
+        error: _error_pb2.Failure | None = ...,
+        abandoned: _builtins.bool = ...,
+        usage: _message_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "error", b"error", "message_id", b"message_id", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionFailed: _TypeAlias = CompactionFailed  # noqa: Y015
+
+@_typing.final
+class Epoch(_message.Message):
+    """A span in which the start of every request stays the same, so that providers' caches hit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASELINE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    BASELINE_SEQ_FIELD_NUMBER: _builtins.int
+    baseline: _builtins.str
+    """The system context as it was rendered when the epoch began."""
+    snapshot: _builtins.bytes
+    """A `ContextSnapshot`: the sources as the model now knows them."""
+    baseline_seq: _builtins.int
+    """The last event that the baseline accounts for."""
+    def __init__(
+        self,
+        *,
+        baseline: _builtins.str = ...,
+        snapshot: _builtins.bytes = ...,
+        baseline_seq: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "baseline_seq", b"baseline_seq", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Epoch: _TypeAlias = Epoch  # noqa: Y015
+
+@_typing.final
+class ContextSnapshot(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """A digest of each source's text, by the source's name."""
+
+    def __init__(
+        self,
+        *,
+        digests: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextSnapshot: _TypeAlias = ContextSnapshot  # noqa: Y015
+
+@_typing.final
+class ContextStarted(_message.Message):
+    """The first epoch, or one that replaces another. Earlier system messages leave the context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def epoch(self) -> Global___Epoch: ...
+    def __init__(
+        self,
+        *,
+        epoch: Global___Epoch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextStarted: _TypeAlias = ContextStarted  # noqa: Y015
+
+@_typing.final
+class ContextUpdated(_message.Message):
+    """A source has changed. The baseline stays, and the model gets a system message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    message_id: _builtins.str
+    text: _builtins.str
+    snapshot: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        message_id: _builtins.str = ...,
+        text: _builtins.str = ...,
+        snapshot: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message_id", b"message_id", "snapshot", b"snapshot", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextUpdated: _TypeAlias = ContextUpdated  # noqa: Y015
+
+@_typing.final
+class ContextReset(_message.Message):
+    """There is no epoch. The next turn begins one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextReset: _TypeAlias = ContextReset  # noqa: Y015

@@ -93,6 +93,8 @@ class Message(_message.Message):
     ASSISTANT_FIELD_NUMBER: _builtins.int
     SYNTHETIC_FIELD_NUMBER: _builtins.int
     MODEL_SWITCHED_FIELD_NUMBER: _builtins.int
+    SYSTEM_FIELD_NUMBER: _builtins.int
+    COMPACTION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     seq: _builtins.int
     """The event that began the message."""
@@ -106,6 +108,10 @@ class Message(_message.Message):
     def synthetic(self) -> Global___SyntheticMessage: ...
     @_builtins.property
     def model_switched(self) -> Global___ModelSwitchedMessage: ...
+    @_builtins.property
+    def system(self) -> Global___SystemMessage: ...
+    @_builtins.property
+    def compaction(self) -> Global___CompactionMessage: ...
     def __init__(
         self,
         *,
@@ -116,12 +122,14 @@ class Message(_message.Message):
         assistant: Global___AssistantMessage | None = ...,
         synthetic: Global___SyntheticMessage | None = ...,
         model_switched: Global___ModelSwitchedMessage | None = ...,
+        system: Global___SystemMessage | None = ...,
+        compaction: Global___CompactionMessage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "create_time", b"create_time", "model_switched", b"model_switched", "synthetic", b"synthetic", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "model_switched", b"model_switched", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "create_time", b"create_time", "id", b"id", "model_switched", b"model_switched", "seq", b"seq", "synthetic", b"synthetic", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "id", b"id", "model_switched", b"model_switched", "seq", b"seq", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["user", "assistant", "synthetic", "model_switched"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["user", "assistant", "synthetic", "model_switched", "system", "compaction"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -130,6 +138,30 @@ Global___Message: _TypeAlias = Message  # noqa: Y015
 @_typing.final
 class UserMessage(_message.Message):
     """A promoted input. The message has the input's id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    pinned: _builtins.bool
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pinned", b"pinned", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UserMessage: _TypeAlias = UserMessage  # noqa: Y015
+
+@_typing.final
+class SystemMessage(_message.Message):
+    """A change in the system context, such as a new date or an edited AGENTS.md."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -146,7 +178,72 @@ class UserMessage(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___UserMessage: _TypeAlias = UserMessage  # noqa: Y015
+Global___SystemMessage: _TypeAlias = SystemMessage  # noqa: Y015
+
+@_typing.final
+class CompactionMessage(_message.Message):
+    """A checkpoint. In requests, it stands in for every message before it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    RECENT_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    CHANGED_FILES_FIELD_NUMBER: _builtins.int
+    summary: _builtins.str
+    recent: _builtins.str
+    """The newest messages before it, each whole, as labelled text."""
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rule]:
+        """What the user said that no summary is trusted with, oldest first."""
+
+    @_builtins.property
+    def changed_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The paths that `write` and `edit` have changed, the latest last."""
+
+    def __init__(
+        self,
+        *,
+        summary: _builtins.str = ...,
+        recent: _builtins.str = ...,
+        rules: _abc.Iterable[Global___Rule] | None = ...,
+        changed_files: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_files", b"changed_files", "recent", b"recent", "rules", b"rules", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactionMessage: _TypeAlias = CompactionMessage  # noqa: Y015
+
+@_typing.final
+class Rule(_message.Message):
+    """A user's message, carried word for word."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    IN_RECENT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    pinned: _builtins.bool
+    in_recent: _builtins.bool
+    """It is part of `recent`, and so is not shown again."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
+        in_recent: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_recent", b"in_recent", "pinned", b"pinned", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rule: _TypeAlias = Rule  # noqa: Y015
 
 @_typing.final
 class SyntheticMessage(_message.Message):

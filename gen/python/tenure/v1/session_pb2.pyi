@@ -107,6 +107,11 @@ class Session(_message.Message):
     OWNER_ID_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    COMPACTION_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_SEQ_FIELD_NUMBER: _builtins.int
+    COMPACTION_REQUESTED_FIELD_NUMBER: _builtins.int
+    ONLY_COMPACTING_FIELD_NUMBER: _builtins.int
+    PINNED_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -127,6 +132,14 @@ class Session(_message.Message):
     last_seq: _builtins.int
     owner_id: _builtins.str
     """The runner that holds the lease; empty if none does."""
+    checkpoint_seq: _builtins.int
+    """The event of the latest checkpoint; 0 if there is none."""
+    compaction_requested: _builtins.bool
+    """`CompactSession` was called, and its compaction has not ended."""
+    only_compacting: _builtins.bool
+    """The session is busy for that alone, and will stop again after it."""
+    pinned_bytes: _builtins.int
+    """The size of all pinned inputs, as UTF-8."""
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set while failed or retrying."""
@@ -147,8 +160,10 @@ class Session(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def update_time(self) -> _timestamp_pb2.Timestamp:
-        """When the status, the inbox, an approval or the model last changed."""
+        """When the status, the inbox, an approval, the model or the checkpoint last changed."""
 
+    @_builtins.property
+    def compaction(self) -> Global___CompactionSettings: ...
     def __init__(
         self,
         *,
@@ -170,14 +185,64 @@ class Session(_message.Message):
         owner_id: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        compaction: Global___CompactionSettings | None = ...,
+        checkpoint_seq: _builtins.int = ...,
+        compaction_requested: _builtins.bool = ...,
+        only_compacting: _builtins.bool = ...,
+        pinned_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "error", b"error", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction", "create_time", b"create_time", "error", b"error", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "create_time", b"create_time", "directory", b"directory", "error", b"error", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "owner_id", b"owner_id", "project", b"project", "retry", b"retry", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "checkpoint_seq", b"checkpoint_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "create_time", b"create_time", "directory", b"directory", "error", b"error", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "only_compacting", b"only_compacting", "owner_id", b"owner_id", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class CompactionSettings(_message.Message):
+    """A session's own settings. Each that is set overrides the config files."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AUTO_FIELD_NUMBER: _builtins.int
+    BUFFER_FIELD_NUMBER: _builtins.int
+    KEEP_TOKENS_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    auto: _builtins.bool
+    buffer: _builtins.int
+    keep_tokens: _builtins.int
+    background: _builtins.bool
+    def __init__(
+        self,
+        *,
+        auto: _builtins.bool | None = ...,
+        buffer: _builtins.int | None = ...,
+        keep_tokens: _builtins.int | None = ...,
+        background: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_auto", b"_auto", "_background", b"_background", "_buffer", b"_buffer", "_keep_tokens", b"_keep_tokens", "auto", b"auto", "background", b"background", "buffer", b"buffer", "keep_tokens", b"keep_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_auto", b"_auto", "_background", b"_background", "_buffer", b"_buffer", "_keep_tokens", b"_keep_tokens", "auto", b"auto", "background", b"background", "buffer", b"buffer", "keep_tokens", b"keep_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__auto: _TypeAlias = _typing.Literal["auto"]  # noqa: Y015
+    _WhichOneofArgType__auto: _TypeAlias = _typing.Literal["_auto", b"_auto"]  # noqa: Y015
+    _WhichOneofReturnType__background: _TypeAlias = _typing.Literal["background"]  # noqa: Y015
+    _WhichOneofArgType__background: _TypeAlias = _typing.Literal["_background", b"_background"]  # noqa: Y015
+    _WhichOneofReturnType__buffer: _TypeAlias = _typing.Literal["buffer"]  # noqa: Y015
+    _WhichOneofArgType__buffer: _TypeAlias = _typing.Literal["_buffer", b"_buffer"]  # noqa: Y015
+    _WhichOneofReturnType__keep_tokens: _TypeAlias = _typing.Literal["keep_tokens"]  # noqa: Y015
+    _WhichOneofArgType__keep_tokens: _TypeAlias = _typing.Literal["_keep_tokens", b"_keep_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__auto) -> _WhichOneofReturnType__auto | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__background) -> _WhichOneofReturnType__background | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__buffer) -> _WhichOneofReturnType__buffer | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_tokens) -> _WhichOneofReturnType__keep_tokens | None: ...
+
+Global___CompactionSettings: _TypeAlias = CompactionSettings  # noqa: Y015
 
 @_typing.final
 class Retry(_message.Message):
@@ -245,6 +310,7 @@ class Input(_message.Message):
     DELIVERY_FIELD_NUMBER: _builtins.int
     AUTO_APPROVE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     text: _builtins.str
     delivery: Global___Delivery.ValueType
@@ -252,6 +318,8 @@ class Input(_message.Message):
     """Allows what would ask, from the input's promotion until the session stops."""
     traceparent: _builtins.str
     """The W3C trace context of the call that admitted it. Its turns join that trace."""
+    pinned: _builtins.bool
+    """Carried word for word in every checkpoint."""
     def __init__(
         self,
         *,
@@ -260,10 +328,11 @@ class Input(_message.Message):
         delivery: Global___Delivery.ValueType = ...,
         auto_approve: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "delivery", b"delivery", "id", b"id", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "delivery", b"delivery", "id", b"id", "pinned", b"pinned", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

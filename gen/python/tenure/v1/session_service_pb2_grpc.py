@@ -90,6 +90,11 @@ class SessionServiceStub:
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.SwitchModelRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.SwitchModelResponse.FromString,
                 _registered_method=True)
+        self.CompactSession = channel.unary_unary(
+                '/tenure.v1.SessionService/CompactSession',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.CompactSessionRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.CompactSessionResponse.FromString,
+                _registered_method=True)
         self.Watch = channel.stream_stream(
                 '/tenure.v1.SessionService/Watch',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.WatchRequest.SerializeToString,
@@ -104,6 +109,11 @@ class SessionServiceStub:
                 '/tenure.v1.SessionService/ListMessages',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.ListMessagesRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.ListMessagesResponse.FromString,
+                _registered_method=True)
+        self.GetContext = channel.unary_unary(
+                '/tenure.v1.SessionService/GetContext',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.GetContextRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.GetContextResponse.FromString,
                 _registered_method=True)
         self.ReadContent = channel.unary_unary(
                 '/tenure.v1.SessionService/ReadContent',
@@ -192,6 +202,14 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompactSession(self, request, context):
+        """Asks for a checkpoint, now or when the current turn ends, and does not wait for it.
+        `CompactionEnded` or `CompactionFailed` follows. A stopped session then stops again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Watch(self, request_iterator, context):
         """Replays and then follows any number of sessions, with no gap and no duplicate.
 
@@ -210,6 +228,13 @@ class SessionServiceServicer:
 
     def ListMessages(self, request, context):
         """Lists the history, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetContext(self, request, context):
+        """Gives what the next request would hold, and how much of the window that takes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -275,6 +300,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.SwitchModelRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.SwitchModelResponse.SerializeToString,
             ),
+            'CompactSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompactSession,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.CompactSessionRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.CompactSessionResponse.SerializeToString,
+            ),
             'Watch': grpc.stream_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.WatchRequest.FromString,
@@ -289,6 +319,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.ListMessages,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.ListMessagesRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.ListMessagesResponse.SerializeToString,
+            ),
+            'GetContext': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetContext,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.GetContextRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.GetContextResponse.SerializeToString,
             ),
             'ReadContent': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadContent,
@@ -583,6 +618,33 @@ class SessionService:
             _registered_method=True)
 
     @staticmethod
+    def CompactSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/CompactSession',
+            tenure_dot_v1_dot_session__service__pb2.CompactSessionRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.CompactSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Watch(request_iterator,
             target,
             options=(),
@@ -653,6 +715,33 @@ class SessionService:
             '/tenure.v1.SessionService/ListMessages',
             tenure_dot_v1_dot_session__service__pb2.ListMessagesRequest.SerializeToString,
             tenure_dot_v1_dot_session__service__pb2.ListMessagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetContext(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/GetContext',
+            tenure_dot_v1_dot_session__service__pb2.GetContextRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.GetContextResponse.FromString,
             options,
             channel_credentials,
             insecure,

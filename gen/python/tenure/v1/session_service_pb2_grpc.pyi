@@ -62,6 +62,10 @@ class SessionServiceStub:
     """Approves or denies a tool call. Repeating the same answer changes nothing."""
     SwitchModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SwitchModelRequest, _session_service_pb2.SwitchModelResponse]
     """Sets the model of the turns that have not yet begun."""
+    CompactSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]
+    """Asks for a checkpoint, now or when the current turn ends, and does not wait for it.
+    `CompactionEnded` or `CompactionFailed` follows. A stopped session then stops again.
+    """
     Watch: _grpc.StreamStreamMultiCallable[_session_service_pb2.WatchRequest, _session_service_pb2.WatchResponse]
     """Replays and then follows any number of sessions, with no gap and no duplicate.
 
@@ -71,6 +75,8 @@ class SessionServiceStub:
     ListEvents: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ListEventsRequest, _session_service_pb2.ListEventsResponse]
     ListMessages: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ListMessagesRequest, _session_service_pb2.ListMessagesResponse]
     """Lists the history, oldest first."""
+    GetContext: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.GetContextRequest, _session_service_pb2.GetContextResponse]
+    """Gives what the next request would hold, and how much of the window that takes."""
     ReadContent: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ReadContentRequest, _session_service_pb2.ReadContentResponse]
     """Reads stored content, such as a tool's full output, up to 1 MiB a call."""
 
@@ -108,6 +114,10 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Approves or denies a tool call. Repeating the same answer changes nothing."""
     SwitchModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SwitchModelRequest, _session_service_pb2.SwitchModelResponse]  # type: ignore[assignment]
     """Sets the model of the turns that have not yet begun."""
+    CompactSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]  # type: ignore[assignment]
+    """Asks for a checkpoint, now or when the current turn ends, and does not wait for it.
+    `CompactionEnded` or `CompactionFailed` follows. A stopped session then stops again.
+    """
     Watch: _aio.StreamStreamMultiCallable[_session_service_pb2.WatchRequest, _session_service_pb2.WatchResponse]  # type: ignore[assignment]
     """Replays and then follows any number of sessions, with no gap and no duplicate.
 
@@ -117,6 +127,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     ListEvents: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ListEventsRequest, _session_service_pb2.ListEventsResponse]  # type: ignore[assignment]
     ListMessages: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ListMessagesRequest, _session_service_pb2.ListMessagesResponse]  # type: ignore[assignment]
     """Lists the history, oldest first."""
+    GetContext: _aio.UnaryUnaryMultiCallable[_session_service_pb2.GetContextRequest, _session_service_pb2.GetContextResponse]  # type: ignore[assignment]
+    """Gives what the next request would hold, and how much of the window that takes."""
     ReadContent: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ReadContentRequest, _session_service_pb2.ReadContentResponse]  # type: ignore[assignment]
     """Reads stored content, such as a tool's full output, up to 1 MiB a call."""
 
@@ -213,6 +225,16 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sets the model of the turns that have not yet begun."""
 
     @_abc_1.abstractmethod
+    def CompactSession(
+        self,
+        request: _session_service_pb2.CompactSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.CompactSessionResponse, _abc.Awaitable[_session_service_pb2.CompactSessionResponse]]:
+        """Asks for a checkpoint, now or when the current turn ends, and does not wait for it.
+        `CompactionEnded` or `CompactionFailed` follows. A stopped session then stops again.
+        """
+
+    @_abc_1.abstractmethod
     def Watch(
         self,
         request_iterator: _MaybeAsyncIterator[_session_service_pb2.WatchRequest],
@@ -238,6 +260,14 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.ListMessagesResponse, _abc.Awaitable[_session_service_pb2.ListMessagesResponse]]:
         """Lists the history, oldest first."""
+
+    @_abc_1.abstractmethod
+    def GetContext(
+        self,
+        request: _session_service_pb2.GetContextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.GetContextResponse, _abc.Awaitable[_session_service_pb2.GetContextResponse]]:
+        """Gives what the next request would hold, and how much of the window that takes."""
 
     @_abc_1.abstractmethod
     def ReadContent(

@@ -52,22 +52,14 @@ class Supervisor:
     def start(self) -> None:
         log_folder().mkdir(mode=0o700, exist_ok=True)
         url = self._state.database_url = os.environ.get("TENURE_DATABASE_URL") or self._embed()
-        ownership, *runners = free_addresses(1 + self._state.runners)
+        ownership, compaction, *runners = free_addresses(2 + self._state.runners)
         serve = [sys.executable, "-P", "-m", "tenure", "serve"]
+        serve += ["--ownership", ownership, "--compaction", compaction, "--root", "/"]
         environment = {**os.environ, "TENURE_DATABASE_URL": url}
-        command = [*serve, "ownership", "--ownership", ownership]
-        self._children.append(Child("ownership", "ownership", command, environment))
+        for role in ("ownership", "compaction"):
+            self._children.append(Child(role, role, [*serve, role], environment))
         for number, address in enumerate(runners, 1):
-            command = [
-                *serve,
-                "runner",
-                "--listen",
-                address,
-                "--ownership",
-                ownership,
-                "--root",
-                "/",
-            ]
+            command = [*serve, "runner", "--listen", address]
             self._children.append(Child("runner", f"runner-{number}", command, environment))
         self._start_all()
         endpoint = {"address": ",".join(runners), "token": asyncio.run(_client_token(url))}
@@ -85,6 +77,7 @@ class Supervisor:
         # Runners first, as they need the others to hand over. A second SIGTERM hurries them.
         self._signal("runner", signal.SIGTERM, DRAIN_S)
         self._signal("runner", signal.SIGTERM, STOP_S)
+        self._signal("compaction", signal.SIGTERM, STOP_S)
         self._signal("ownership", signal.SIGTERM, STOP_S)
         self._signal("postgres", signal.SIGINT, STOP_S * 3)
         while leftovers := psutil.Process().children(recursive=True):

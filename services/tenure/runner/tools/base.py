@@ -3,7 +3,7 @@
 import asyncio
 import os
 import stat
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar, TypeVar
@@ -11,6 +11,7 @@ from typing import BinaryIO, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from tenure.core.permissions import Permissions
+from tenure.store.events import Events
 
 T = TypeVar("T")
 
@@ -47,12 +48,30 @@ class Stop:
             raise ToolError(self.reason)
 
 
+@dataclass(frozen=True)
+class Skill:
+    name: str
+    description: str
+    folder: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Library:
+    """What a session can look up."""
+
+    session_id: str
+    events: Events
+    skills: Callable[[], Mapping[str, Skill]]
+
+
 @dataclass(frozen=True, slots=True)
 class Scope:
     """Where a call runs."""
 
     permissions: Permissions
     secret_variables: Collection[str]
+    library: Library
     stop: Stop
     output_bytes: int
     path: str  # The call's own path as it was judged, with its links resolved.
@@ -63,7 +82,7 @@ class Tool(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    name: ClassVar[str]
+    tool_name: ClassVar[str]
     read_only: ClassVar[bool]
 
     async def run(self, scope: Scope) -> str:

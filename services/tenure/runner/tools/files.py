@@ -18,7 +18,7 @@ NOTICE_BYTES = 120
 class Read(PathTool):
     """Read a text file. A long file comes in parts, each of which says where the next begins."""
 
-    name = "read"
+    tool_name = "read"
     read_only = True
 
     offset: int | None = Field(None, ge=0, description="The first line to read, from 1.")
@@ -57,7 +57,7 @@ def _skip_lines(file: BinaryIO, count: int, stop: Stop) -> None:
 class Write(PathTool):
     """Create a file, and the folders above it, or replace all that it holds."""
 
-    name = "write"
+    tool_name = "write"
     read_only = False
 
     content: str
@@ -71,7 +71,7 @@ class Write(PathTool):
 class Edit(PathTool):
     """Replace exact text in a file. The text must occur once, unless `all` is set."""
 
-    name = "edit"
+    tool_name = "edit"
     read_only = False
 
     old: str = Field(min_length=1, description="The text to replace, with its whitespace.")

@@ -30,7 +30,7 @@ class Glob(PathTool):
     Files that git ignores are left out.
     """
 
-    name = "glob"
+    tool_name = "glob"
     read_only = True
 
     pattern: str = Field(min_length=1, max_length=1000)
@@ -63,7 +63,7 @@ class Grep(PathTool):
     Binary files, `.env` files and files that git ignores are left out.
     """
 
-    name = "grep"
+    tool_name = "grep"
     read_only = True
 
     pattern: str = Field(min_length=1)

@@ -32,7 +32,7 @@ class Bash(Tool):
     Each call has a new shell and no input. Whatever it leaves in the background is ended with it.
     """
 
-    name = "bash"
+    tool_name = "bash"
     read_only = False
 
     command: str = Field(min_length=1)

@@ -16,12 +16,15 @@ from tenure.core.calls import Intent
 from tenure.core.permissions import Permissions, Verdict
 from tenure.core.text import one_line, shorten, well_formed
 from tenure.runner import spans
-from tenure.runner.tools.base import PathTool, Scope, Stop, Tool, ToolError, in_thread
+from tenure.runner.tools.base import Library, PathTool, Scope, Stop, Tool, ToolError, in_thread
 from tenure.runner.tools.files import Edit, Read, Write
+from tenure.runner.tools.memory import LoadSkill, Recall
 from tenure.runner.tools.search import Glob, Grep
 from tenure.runner.tools.shell import Bash
 
-TOOLS: dict[str, type[Tool]] = {tool.name: tool for tool in (Read, Write, Edit, Bash, Glob, Grep)}
+TOOLS: dict[str, type[Tool]] = {
+    tool.tool_name: tool for tool in (Read, Write, Edit, Bash, Glob, Grep, Recall, LoadSkill)
+}
 ERROR_WIDTH = 1000
 
 
@@ -30,11 +33,11 @@ def _define(tool: type[Tool]) -> pb.ToolDefinition:
     parameters = {
         "type": "object",
         "properties": {name: _plain(field) for name, field in schema["properties"].items()},
-        "required": schema["required"],
+        "required": schema.get("required", []),
     }
     description = " ".join((inspect.getdoc(tool) or "").split())
     return pb.ToolDefinition(
-        name=tool.name, description=description, parameters=json.dumps(parameters)
+        name=tool.tool_name, description=description, parameters=json.dumps(parameters)
     )
 
 
@@ -54,8 +57,10 @@ class _Prepared:
 
 
 class Toolbox:
-    def __init__(self, directory: str, home: str, secret_variables: Collection[str]) -> None:
-        self._permissions = Permissions(directory, home)
+    def __init__(
+        self, permissions: Permissions, secret_variables: Collection[str], library: Library
+    ) -> None:
+        self._permissions, self._library = permissions, library
         self._secret_variables = secret_variables
         self._prepared: dict[str, _Prepared] = {}
 
@@ -74,7 +79,9 @@ class Toolbox:
         prepared = self._prepared[call.id]
         assert prepared.tool is not None
         path = prepared.intent.subject
-        scope = Scope(self._permissions, self._secret_variables, stop, output_bytes, path)
+        scope = Scope(
+            self._permissions, self._secret_variables, self._library, stop, output_bytes, path
+        )
         span = spans.start_tool(parent, call)
         try:
             stop.check()
@@ -98,8 +105,9 @@ class Toolbox:
                 return _Prepared(self._judge_path(tool), tool)
         except ToolError as error:
             return _Prepared(Intent(refusal=one_line(well_formed(str(error)), ERROR_WIDTH)))
-        assert isinstance(tool, Bash)
-        return _Prepared(Intent(tool.command, needs_consent=True), tool)
+        if isinstance(tool, Bash):
+            return _Prepared(Intent(tool.command, needs_consent=True), tool)
+        return _Prepared(Intent(read_only=True), tool)
 
     def _judge_path(self, tool: PathTool) -> Intent:
         try:

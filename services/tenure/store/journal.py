@@ -1,7 +1,6 @@
 """A writer's view of one log: the folds, and what it has learnt but not yet committed."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import psycopg
@@ -10,26 +9,30 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
-from tenure.runner.hub import Hub
-from tenure.store.append import Appender, Claim, Commit, Refusal
+from tenure.store.append import Announce, Appender, Claim, Commit, Refusal
+from tenure.store.database import Database
 from tenure.store.events import Events
 from tenure.store.sessions import Sessions
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class Log:
-    """Everything that reads or writes sessions' logs."""
+    """Everything that reads or writes sessions' logs. `announce` hears of what is committed."""
 
-    sessions: Sessions
-    events: Events
-    appender: Appender
-    hub: Hub
+    def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
+        self.sessions, self.events = Sessions(database), Events(database)
+        self.appender, self.announce = Appender(database, announce), announce
 
     async def fold(self, session: pb.Session) -> History:
+        """From the last checkpoint, so that the cost does not grow with the session."""
         history = History()
-        async for event in self.events.between(session.id, -1, session.last_seq):
+        events = self.events.between(session.id, session.checkpoint_seq - 1, session.last_seq)
+        async for event in events:
+            if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
+                waiting = list(event.compaction_ended.carry.inbox_ids)
+                for admission in await self.events.admissions(session.id, waiting):
+                    history.apply(admission)
             history.apply(event)
         return history
 
@@ -62,7 +65,7 @@ class Journal:
         if missed := await _patiently(read):
             for event in missed:
                 self.history.apply(event)
-            self._log.hub.announce(session, missed)
+            self._log.announce(session, missed)
         self.session = session
 
     def record(self, event: pb.Event, content: bytes | None = None) -> None:

@@ -1,0 +1,86 @@
+"""Has a model summarize a conversation, in as many passes as its window needs."""
+
+import asyncio
+
+from opentelemetry import context as otel_context
+
+from tenure import v1 as pb
+from tenure.core.compaction.prompt import Passes, WindowTooSmall, is_shaped, summary_prompt
+from tenure.core.compaction.serialize import SEPARATOR
+from tenure.hosting.models import Model
+from tenure.llm import spans
+from tenure.llm.draft import Draft
+from tenure.llm.errors import ModelError, Overflow, retry_delay_s
+from tenure.llm.providers import Providers
+from tenure.llm.request import RequestBuilder, setup_for
+from tenure.llm.tokens import count_tokens
+
+# Our count is not the provider's, so a request keeps this far from the limit.
+SAFE_SHARE = 0.9
+
+
+class Summarizer:
+    def __init__(self, providers: Providers, model: Model, job: pb.CompactionJob) -> None:
+        self._providers, self.model, self._job = providers, model, job
+        self.usage = pb.Usage()
+
+    async def summarize(self, conversation: list[str], prior: str) -> str:
+        """Raises `ModelError`."""
+        budget, passes = self._job.budget, Passes(conversation, count_tokens)
+        request_tokens = int((budget.context - budget.summary_output) * SAFE_SHARE)
+        first = True
+        while passes:
+            try:
+                part, prior = await asyncio.to_thread(passes.take, prior, request_tokens)
+                # A first failure costs nothing. A later one would lose the passes before it.
+                prior = await self._fold(
+                    part, prior, 1 if first else self.model.provider.max_attempts
+                )
+                first = False
+            except Overflow:
+                passes.put_back(part + SEPARATOR)
+                request_tokens = (
+                    min(request_tokens, count_tokens(summary_prompt(part, prior))) * 2 // 3
+                )
+            except WindowTooSmall:
+                raise ModelError("the window is too small for a summary's request") from None
+        return prior
+
+    async def _fold(self, part: str, prior: str, attempts: int) -> str:
+        for again in (False, True):
+            draft = await self._ask_patiently(summary_prompt(part, prior, again=again), attempts)
+            summary = draft.text.whole().strip()
+            if not summary:
+                raise ModelError("the summary was blank")
+            if is_shaped(summary) and draft.finish != pb.FINISH_LENGTH:
+                break
+        return summary
+
+    async def _ask_patiently(self, prompt: str, attempts: int) -> Draft:
+        for attempt in range(1, attempts):
+            try:
+                return await self._ask(prompt)
+            except ModelError as error:
+                if not error.transient:
+                    raise
+                await asyncio.sleep(retry_delay_s(error, attempt))
+        return await self._ask(prompt)
+
+    async def _ask(self, prompt: str) -> Draft:
+        model, session_id = self.model, self._job.session_id
+        builder = RequestBuilder(model.name, setup_for(model, self._job.budget.summary_output))
+        body = builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
+        draft, span = Draft(), spans.start_chat(otel_context.get_current(), session_id, model)
+        finish = pb.FINISH_ERROR
+        try:
+            await self._providers.stream(model, session_id, body, draft)
+            finish = draft.finish
+            return draft
+        finally:
+            spans.end_chat(span, finish, draft.usage)
+            add_usage(self.usage, draft.usage)
+
+
+def add_usage(total: pb.Usage, more: pb.Usage) -> None:
+    for field, count in more.ListFields():
+        setattr(total, field.name, getattr(total, field.name) + count)

@@ -1,0 +1,80 @@
+"""How a window is shared out, and what its fullness calls for."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tenure import v1 as pb
+
+DEFAULT_BUFFER = 20_000
+DEFAULT_KEEP = 8_000
+SUMMARY_OUTPUT = 4_096
+PREPARE_SHARE = 0.75
+MAX_OVERFLOWS = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Sizes that are not set take defaults, which shrink with the window."""
+
+    auto: bool = True
+    background: bool = True
+    buffer: int | None = None
+    keep_tokens: int | None = None
+
+
+def share_out(context: int, output: int, settings: Settings, overhead: int = 0) -> pb.Budget:
+    """`context` and `output` are the model's limits, or 0 where they are unknown."""
+    if context <= 0:
+        return pb.Budget(overhead=overhead)
+    reserve = min(output, context // 4)
+    buffer = min(DEFAULT_BUFFER, context // 4) if settings.buffer is None else settings.buffer
+    keep = min(DEFAULT_KEEP, context // 8) if settings.keep_tokens is None else settings.keep_tokens
+    summary_output = min(output or SUMMARY_OUTPUT, SUMMARY_OUTPUT, context // 8)
+    threshold = context - max(reserve, buffer)
+    return pb.Budget(
+        context=context,
+        threshold=threshold,
+        ceiling=max(threshold, context - (reserve or summary_output)),
+        keep=keep,
+        summary_output=summary_output,
+        overhead=overhead,
+        auto=settings.auto,
+        background=settings.background,
+    )
+
+
+def answer_tokens(budget: pb.Budget, output: int) -> int:
+    """The output limit to send. Servers refuse one that does not fit beside the request."""
+    return min(output, budget.context - budget.ceiling) if budget.context else output
+
+
+class Pressure(Enum):
+    LOW = auto()
+    RISING = auto()  # Time to prepare a summary.
+    DUE = auto()  # Past the threshold, though a turn still fits.
+    FULL = auto()
+
+
+def pressure(budget: pb.Budget, tokens: int) -> Pressure:
+    if not budget.auto or tokens <= budget.threshold * PREPARE_SHARE:
+        return Pressure.LOW
+    if tokens <= budget.threshold:
+        return Pressure.RISING if budget.background else Pressure.LOW
+    return Pressure.DUE if tokens <= budget.ceiling else Pressure.FULL
+
+
+def learn_context(budget: pb.Budget, stated: int, refused_tokens: int) -> int:
+    """The window to work with after a refusal, which may have `stated` one."""
+    if stated:
+        return min(stated, budget.context or stated)
+    # A limit in bytes, or a silent one: all that is known is that this much is too much.
+    return max(1, min(refused_tokens, budget.context or refused_tokens))
+
+
+def stuck(budget: pb.Budget, tokens: int) -> pb.Failure:
+    message = (
+        f"compaction cannot free enough: the system prompt and tools take {budget.overhead} "
+        f"tokens and the whole request {tokens}, where a window of {budget.context} leaves "
+        f"{budget.threshold}; shorten AGENTS.md, lower compaction.buffer or use a larger model"
+    )
+    return pb.Failure(reason=pb.ERROR_REASON_COMPACTION_FAILED, message=message)

@@ -1,0 +1,129 @@
+"""What a checkpoint keeps beside its summary, and how a model is shown it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tenure import v1 as pb
+from tenure.core import notes
+from tenure.core.compaction import Count
+from tenure.core.compaction.serialize import SEPARATOR, serialize
+from tenure.core.markup import escape, tagged
+from tenure.core.text import well_formed
+
+RULE_CHARACTERS = 1000
+RULE_TOKENS = 4000
+FILE_TOKENS = 2000
+# A checkpoint that is made from a prepared summary may fill the request up to this share of the
+# threshold. More, and the next would be due at once.
+PREPARED_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Entry:
+    message: pb.Message
+    text: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A history, split into what is summarized and what is kept."""
+
+    previous: pb.CompactionMessage | None
+    head: list[Entry]
+    recent: list[Entry]
+
+    @property
+    def prior(self) -> str:
+        return self.previous.summary if self.previous else ""
+
+    @property
+    def conversation(self) -> list[str]:
+        """All that the earlier summary, if there is one, does not yet cover."""
+        before = [self.previous.recent] if self.previous and self.previous.recent else []
+        return before + [entry.text for entry in self.head]
+
+
+def select(messages: Sequence[pb.Message], budget: pb.Budget, count: Count) -> Selection:
+    """Keep whole messages from the newest back. One that does not fit is never kept in part."""
+    previous = next((m.compaction for m in messages if m.HasField("compaction")), None)
+    entries = [Entry(message, text) for message in messages if (text := serialize(message))]
+    # However much `keep` asks for, a checkpoint must leave the request below the threshold.
+    room = min(budget.keep, budget.threshold - budget.overhead - budget.summary_output)
+    cut = len(entries)
+    while cut and (room := room - count(entries[cut - 1].text)) >= 0:
+        cut -= 1
+    return Selection(previous, entries[:cut], entries[cut:])
+
+
+def cut_at(selection: Selection, seq: int) -> Selection:
+    """The same history, with the messages up to `seq` as its head."""
+    entries = selection.head + selection.recent
+    cut = sum(entry.message.seq <= seq for entry in entries)
+    return Selection(selection.previous, entries[:cut], entries[cut:])
+
+
+def make_checkpoint(
+    selection: Selection, summary: str, budget: pb.Budget, count: Count
+) -> pb.CompactionMessage:
+    return pb.CompactionMessage(
+        summary=summary,
+        recent=SEPARATOR.join(entry.text for entry in selection.recent),
+        rules=_rules(selection, min(RULE_TOKENS, budget.context // 16), count),
+        changed_files=_changed_files(selection, min(FILE_TOKENS, budget.context // 32), count),
+    )
+
+
+def leaves_room(checkpoint: pb.CompactionMessage, budget: pb.Budget, count: Count) -> bool:
+    tokens = budget.overhead + count(render_checkpoint(checkpoint))
+    return tokens <= budget.threshold * PREPARED_SHARE
+
+
+def render_checkpoint(checkpoint: pb.CompactionMessage) -> str:
+    blocks = [notes.CHECKPOINT_OPENING, tagged("summary", escape(checkpoint.summary))]
+    if rules := [rule.text for rule in checkpoint.rules if not rule.in_recent]:
+        blocks += [notes.CHECKPOINT_RULES, *(tagged("user-said", escape(rule)) for rule in rules)]
+    if checkpoint.changed_files:
+        blocks.append(tagged("changed-files", escape("\n".join(checkpoint.changed_files))))
+    blocks.append(tagged("recent-context", checkpoint.recent))
+    return (
+        f"{tagged('conversation-checkpoint', SEPARATOR.join(blocks))}\n{notes.CHECKPOINT_CLOSING}"
+    )
+
+
+def _rules(selection: Selection, room: int, count: Count) -> list[pb.Rule]:
+    """All that is pinned and, of the user's short messages, the first and then the newest."""
+    earlier = selection.previous.rules if selection.previous else []
+    rules = [pb.Rule(text=rule.text, pinned=rule.pinned) for rule in earlier]
+    for entries, in_recent in ((selection.head, False), (selection.recent, True)):
+        for user in (entry.message.user for entry in entries if entry.message.HasField("user")):
+            if user.pinned or (len(user.text) <= RULE_CHARACTERS and user.text != notes.CONTINUE):
+                rules.append(pb.Rule(text=user.text, pinned=user.pinned, in_recent=in_recent))
+
+    short = [index for index, rule in enumerate(rules) if not rule.pinned]
+    chosen: dict[str, int] = {}
+    for index in short[:1] + short[:0:-1]:
+        if rules[index].text not in chosen:
+            room -= count(rules[index].text) + 8
+            if chosen and room < 0:
+                break
+            chosen[rules[index].text] = index
+    return [
+        rule for index, rule in enumerate(rules) if rule.pinned or chosen.get(rule.text) == index
+    ]
+
+
+def _changed_files(selection: Selection, room: int, count: Count) -> list[str]:
+    paths = list(selection.previous.changed_files) if selection.previous else []
+    for entry in selection.head + selection.recent:
+        for call in (part.tool for part in entry.message.assistant.parts):
+            if call.name in ("write", "edit") and call.state == pb.TOOL_STATE_COMPLETED:
+                with suppress(ValueError, KeyError):
+                    paths.append(well_formed(json.loads(call.arguments)["path"]))
+    kept = []
+    for path in dict.fromkeys(reversed(paths)):
+        if (room := room - count(path) - 1) < 0:
+            break
+        kept.append(path)
+    return kept[::-1]

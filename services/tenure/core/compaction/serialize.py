@@ -1,0 +1,43 @@
+"""Messages as labelled text, for a summary's request and for a checkpoint's recent part."""
+
+from collections.abc import Iterator
+
+from tenure import v1 as pb
+from tenure.core.markup import labelled
+
+OUTPUT_CHARACTERS = 2000
+SEPARATOR = "\n\n"
+
+
+def serialize(message: pb.Message) -> str:
+    """One whole message, with its calls' results. Empty if a model is shown nothing of it."""
+    match message.WhichOneof("body"):
+        case "user":
+            return labelled("User", message.user.text)
+        case "synthetic":
+            return labelled("Synthetic context", message.synthetic.text)
+        case "system":
+            return labelled("System update", message.system.text)
+        case "assistant":
+            return "\n".join(line for part in message.assistant.parts for line in _part(part))
+    return ""
+
+
+def _part(part: pb.Part) -> Iterator[str]:
+    if part.text:
+        yield labelled("Assistant", part.text)
+    elif part.reasoning:
+        yield labelled("Assistant reasoning", part.reasoning)
+    elif part.HasField("tool"):
+        call, result = part.tool, part.tool.result
+        yield labelled("Assistant tool call", f"{call.name}({call.arguments})")
+        if result.error:
+            yield labelled("Tool error", _cut(f"{result.error}\n{result.output}".rstrip("\n")))
+        else:
+            yield labelled("Tool result", _cut(result.output))
+
+
+def _cut(output: str) -> str:
+    if len(output) <= OUTPUT_CHARACTERS:
+        return output
+    return output[:OUTPUT_CHARACTERS] + "\n[truncated]"

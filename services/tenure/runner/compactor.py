@@ -1,0 +1,153 @@
+"""The runner's side of compaction: when to call the service, and how long to keep trying."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
+
+import grpc
+from opentelemetry.context import Context
+
+from tenure import v1 as pb
+from tenure.concurrency import Background
+from tenure.core.compaction.budget import Pressure, pressure, stuck
+from tenure.core.compaction.meter import Meter
+from tenure.core.errors import TenureError
+from tenure.core.history import History
+from tenure.hosting.telemetry import traceparent_of
+from tenure.llm.errors import ModelError, retry_delay_s
+from tenure.llm.tokens import count_tokens
+from tenure.rpc import Metadata, decode_error, is_transient
+from tenure.runner.agent import Setup
+from tenure.v1.compaction_service_pb2_grpc import CompactionServiceStub
+
+PREPARE_TIMEOUT_S = 10
+
+
+class Need(Enum):
+    IF_PREPARED = auto()  # Due, but the turn fits and need not wait for a summary.
+    DUE = auto()  # Due; if it fails, the turn goes on.
+    FULL = auto()
+    OVERFLOW = auto()
+    MANUAL = auto()
+
+
+class CompactionClient:
+    def __init__(
+        self, channel: grpc.aio.Channel, credentials: Metadata, background: Background
+    ) -> None:
+        self._stub = CompactionServiceStub(channel)
+        self._credentials = credentials
+        self._background = background
+
+    def prepare(self, job: pb.CompactionJob, parent: Context) -> None:
+        async def ask() -> None:
+            request = pb.PrepareSummaryRequest(job=job)
+            with suppress(grpc.aio.AioRpcError):  # It is asked for again when compaction is due.
+                await self._stub.PrepareSummary(
+                    request, metadata=self._metadata(parent), timeout=PREPARE_TIMEOUT_S
+                )
+
+        self._background.spawn(ask())
+
+    async def compact(
+        self, job: pb.CompactionJob, need: Need, max_attempts: int, parent: Context
+    ) -> pb.CompactionResult:
+        """Where the turn cannot go on without it, a transient failure is tried again."""
+        attempts = 1 if need in (Need.IF_PREPARED, Need.DUE) else max_attempts
+        for attempt in range(1, attempts):
+            result = await self._call(job, need, parent)
+            if not result.HasField("retry_after_s"):
+                return result
+            asked = ModelError("", delay_s=result.retry_after_s or None)
+            await asyncio.sleep(retry_delay_s(asked, attempt))
+        return await self._call(job, need, parent)
+
+    async def _call(
+        self, job: pb.CompactionJob, need: Need, parent: Context
+    ) -> pb.CompactionResult:
+        metadata = self._metadata(parent)
+        try:
+            if need is Need.OVERFLOW:
+                overflow = pb.CompactAfterOverflowRequest(job=job)
+                return (await self._stub.CompactAfterOverflow(overflow, metadata=metadata)).result
+            request = pb.CompactIfNeededRequest(
+                job=job,
+                reason=pb.COMPACTION_REASON_MANUAL
+                if need is Need.MANUAL
+                else pb.COMPACTION_REASON_AUTO,
+                only_if_prepared=need is Need.IF_PREPARED,
+            )
+            return (await self._stub.CompactIfNeeded(request, metadata=metadata)).result
+        except grpc.aio.AioRpcError as broken:
+            error = decode_error(broken, "the compaction service")
+            failure = pb.Failure(reason=pb.ERROR_REASON_COMPACTION_FAILED, message=str(error))
+            return pb.CompactionResult(
+                error=failure, retry_after_s=0 if is_transient(error) else None
+            )
+
+    def _metadata(self, parent: Context) -> Metadata:
+        traceparent = traceparent_of(parent)
+        return (
+            (*self._credentials, ("traceparent", traceparent)) if traceparent else self._credentials
+        )
+
+
+class Compactor:
+    """For one execution. Between two turns it tries once for each change, so it never loops."""
+
+    def __init__(self, client: CompactionClient, lease: pb.Lease) -> None:
+        self._client, self._lease = client, lease
+        self._meter = Meter(count_tokens)
+        self._prepared_for: tuple[int, str] | None = None
+        self._pressure = Pressure.LOW
+        self.tried: pb.CompactionResult | None = None
+
+    def estimate(self, history: History, setup: Setup, coming: Sequence[str] = ()) -> int:
+        return self._meter.estimate(history, setup.model.name, setup.counted_budget(), coming)
+
+    def need(self, history: History, setup: Setup, coming: Sequence[str]) -> Need | None:
+        """What must happen before the turn. Raises if nothing can make it fit."""
+        self._pressure = Pressure.LOW
+        if not (setup.budget.auto or history.must_shrink):
+            return None
+        budget, tokens = setup.counted_budget(), self.estimate(history, setup, coming)
+        self._pressure = pressure(budget, tokens)
+        full = history.must_shrink or self._pressure is Pressure.FULL
+        if not (full or self._pressure is Pressure.DUE):
+            return None
+        if budget.overhead > budget.threshold:
+            raise TenureError.of(stuck(budget, tokens))
+        if self.tried is None:
+            if full:
+                return Need.OVERFLOW if history.must_shrink else Need.FULL
+            return Need.IF_PREPARED if budget.background else Need.DUE
+        if tokens <= budget.ceiling:
+            return None
+        if cause := self.tried.error.message:
+            raise TenureError(
+                pb.ERROR_REASON_COMPACTION_FAILED,
+                f"the history does not fit the window, and compaction failed: {cause}",
+            )
+        raise TenureError.of(stuck(budget, tokens))
+
+    async def compact(self, need: Need, seq: int, setup: Setup, parent: Context) -> None:
+        attempts = setup.model.provider.max_attempts
+        self.tried = await self._client.compact(self._job(seq, setup), need, attempts, parent)
+
+    def turn_started(self, history: History, setup: Setup, parent: Context) -> None:
+        self.tried = None
+        basis = (history.checkpoint_seq, setup.model.name)
+        if self._pressure is Pressure.RISING and self._prepared_for != basis:
+            self._prepared_for = basis
+            self._client.prepare(self._job(history.turn_seq - 1, setup), parent)
+
+    def _job(self, seq: int, setup: Setup) -> pb.CompactionJob:
+        return pb.CompactionJob(
+            session_id=self._lease.session_id,
+            execution_id=self._lease.execution_id,
+            owner_id=self._lease.owner_id,
+            seq=seq,
+            model=setup.model.name,
+            budget=setup.counted_budget(),
+        )
