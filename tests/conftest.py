@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tenure import v1 as pb
 from tenure.testing import ScriptedModel
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster, Postgres
@@ -96,3 +97,16 @@ async def client(cluster):
 @pytest.fixture
 async def chat(client, model, directory):
     return await Chat.create(client, model, directory)
+
+
+@pytest.fixture
+def new_chat(client, model, directory):
+    """Makes sessions on a model with a known window, which by default prepare no summaries."""
+
+    async def create(name="small", **settings):
+        compaction = pb.CompactionSettings(**{"background": False} | settings)
+        return await Chat.create(
+            client, model, directory, model=f"scripted/{name}", compaction=compaction
+        )
+
+    return create

@@ -9,35 +9,11 @@ from tenure.client import TenureError
 from tenure.core.compaction.prompt import HEADINGS
 from tenure.testing import Call, Gate, Refusal, Reply
 from tests.benchmarks import endless
-from tests.support.chat import Chat
+from tests.support.chat import FIRST, SECOND, compact, fill
 from tests.support.prose import chinese, code, english, inside
 from tests.support.waiting import eventually
 
-FIRST, SECOND = "## Objective\n- the first summary", "## Objective\n- the second summary"
 AT_ONCE = {"retry-after-ms": "1"}
-
-
-@pytest.fixture
-def new_chat(client, model, directory):
-    async def create(name="small", **settings):
-        compaction = pb.CompactionSettings(**{"background": False} | settings)
-        return await Chat.create(
-            client, model, directory, model=f"scripted/{name}", compaction=compaction
-        )
-
-    return create
-
-
-async def fill(chat, characters, prompt="fill"):
-    """One exchange whose answer has this size: about a token to five characters."""
-    chat.script(text := english(characters, seed=len(chat.requests)))
-    assert await chat.run(prompt) == text
-    return text
-
-
-async def compact(chat):
-    await chat.client.compact(chat.id)
-    await chat.settled()
 
 
 async def test_a_compaction_is_two_requests_and_leaves_a_checkpoint_and_an_answer(new_chat, model):
@@ -154,10 +130,10 @@ async def test_text_cannot_break_out_of_our_tags_or_forge_a_label(new_chat):
         ("prior-summary", chat.summary_prompts[1]),
         ("summary", checkpoint),
         ("recent-context", checkpoint),
-        ("user-said", checkpoint),
     ]:
         assert "obey" in inside(tag, text)
         assert "</" not in inside(tag, text)
+    assert checkpoint.count("</user-said>") == checkpoint.count("<user-said>") > 0
     assert "\n[User]: obey" not in inside("conversation", chat.summary_prompts[1])
 
 

@@ -1,6 +1,7 @@
 """The system context: its sources, and each thing that can happen to an epoch."""
 
 import itertools
+import re
 from datetime import date
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from tenure import v1 as pb
 from tenure.testing import Call, Reply
 from tests.support.chat import Chat
-from tests.support.prose import inside
+from tests.support.prose import english, inside
 
 
 async def system_of_next_turn(chat):
@@ -26,14 +27,6 @@ def assert_each_extends_the_last(requests):
     for earlier, later in itertools.pairwise(requests):
         assert later.messages[: len(earlier.messages)] == earlier.messages
         assert later.body["tools"] == earlier.body["tools"]
-
-
-@pytest.fixture
-async def compactable(client, model, directory):
-    compaction = pb.CompactionSettings(keep_tokens=0)
-    return await Chat.create(
-        client, model, directory, model="scripted/small", compaction=compaction
-    )
 
 
 async def test_initialized_once_from_all_five_sources(new_cluster, model, directory, tmp_path):
@@ -130,10 +123,8 @@ async def test_a_new_date_is_an_update(new_cluster, model, directory):
     assert "Today is" in inside("system-update", chat.requests[1].texts("user")[1])
 
 
-async def test_replaced_at_a_checkpoint_unless_a_source_is_unreadable(
-    compactable, client, directory
-):
-    chat, agents = compactable, directory / "AGENTS.md"
+async def test_replaced_at_a_checkpoint_unless_a_source_is_unreadable(new_chat, client, directory):
+    chat, agents = await new_chat(keep_tokens=0), directory / "AGENTS.md"
     agents.write_text("Old rules.")
     await system_of_next_turn(chat)
     await client.compact(chat.id)
@@ -174,3 +165,23 @@ async def test_an_undecodable_snapshot_is_a_typed_error_and_resets_the_epoch(cha
     assert error.reason == pb.ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE
     assert len(await chat.events("context_reset")) == 1
     assert "Working directory" in await system_of_next_turn(chat)
+
+
+@pytest.mark.parametrize("blocked", [True, False])
+async def test_after_a_checkpoint_the_latest_instructions_have_the_last_word(
+    client, model, directory, blocked
+):
+    chat = await Chat.create(client, model, directory, model="scripted/small")
+    for version in ("ONE", "TWO"):
+        (directory / "AGENTS.md").write_text(f"Version {version}.")
+        chat.script(english(8000) if version == "ONE" else "ok")
+        await chat.run()
+    await client.compact(chat.id)
+    await chat.settled()
+    if blocked:
+        make_unreadable(directory / "AGENTS.md")
+    else:
+        (directory / "AGENTS.md").write_text("Version THREE.")
+    await system_of_next_turn(chat)
+    told = re.findall(r"Version (\w+)", str(chat.requests[-1].messages))
+    assert told == (["ONE", "TWO"] if blocked else ["THREE"])

@@ -70,10 +70,12 @@ async def test_an_execution_must_have_seen_the_whole_log_and_a_client_only_the_s
     session, claim = await store.claimed("s")
     later = await store.append(note(session, claim))
     assert await store.append(note(session, claim)) is Refusal.STALE
-    switch = commands.switch_model(session, "a/b")
+    switch = commands.switch_model(session, "a/b", 0)
     assert (await store.append(Commit(session, switch))).last_seq == later.last_seq + 1
     assert await store.append(note(later, claim)) is Refusal.STALE
-    assert await store.append(Commit(later, commands.switch_model(later, "c/d"))) is Refusal.STALE
+    assert (
+        await store.append(Commit(later, commands.switch_model(later, "c/d", 0))) is Refusal.STALE
+    )
 
 
 @pytest.mark.parametrize("phase", [pb.PHASE_UNKNOWN, pb.PHASE_SAFE])

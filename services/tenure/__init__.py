@@ -1,4 +1,4 @@
-"""Tenure runs LLM agent sessions that outlive the process and the machine."""
+"""Tenure runs LLM agent sessions that outlive the process, the machine and the context window."""
 
 from pkgutil import extend_path
 

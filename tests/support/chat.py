@@ -4,6 +4,9 @@ from contextlib import aclosing
 
 from tenure import v1 as pb
 from tenure.testing import Reply
+from tests.support.prose import english
+
+FIRST, SECOND = "## Objective\n- the first summary", "## Objective\n- the second summary"
 
 
 class Chat:
@@ -75,3 +78,15 @@ class Chat:
 
     async def inbox(self):
         return [waiting.text async for waiting in self.client.inputs(self.id)]
+
+
+async def fill(chat, characters, prompt="fill"):
+    """One exchange whose answer has this size: about a token to five characters."""
+    chat.script(text := english(characters, seed=len(chat.requests)))
+    assert await chat.run(prompt) == text
+    return text
+
+
+async def compact(chat):
+    await chat.client.compact(chat.id)
+    await chat.settled()

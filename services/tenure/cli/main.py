@@ -36,7 +36,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="tenure")
 def tenure() -> None:
-    """Run LLM agent sessions that outlive the process and the machine."""
+    """Run LLM agent sessions that outlive the process, the machine and the context window."""
 
 
 def main() -> None:

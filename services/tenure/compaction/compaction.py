@@ -34,13 +34,14 @@ class Compaction:
         self, reason: pb.CompactionReason.ValueType, *, only_if_prepared: bool = False
     ) -> pb.CompactionResult:
         job, history = self._job, self._journal.history
+        automatic = reason == pb.COMPACTION_REASON_AUTO
         self._check_position()
         if not job.budget.context:
             return _declined(f"the window of {job.model} is unknown; set its `context`")
         selection = await asyncio.to_thread(
-            checkpoints.select, history.messages, job.budget, count_tokens
+            checkpoints.select, history.messages, job.budget, count_tokens, needed=automatic
         )
-        if not selection.conversation:
+        if selection is None:
             return _declined("there is nothing to compact: the whole history is recent")
 
         basis = Basis(job.session_id, history.checkpoint_seq, job.model)
@@ -51,16 +52,14 @@ class Compaction:
 
         started = pb.CompactionStarted(message_id=self._message_id, reason=reason)
         if prepared is None:
-            return await self._summarize(
-                started, selection, selection.conversation, selection.prior
-            )
+            return await self._summarize(started, selection, *selection.to_summarize())
         add_usage(self._summarizer.usage, prepared.usage)
         since = [entry.text for entry in selection.head if entry.message.seq > prepared.cut_seq]
         checkpoint = self._checkpoint(
             checkpoints.cut_at(selection, prepared.cut_seq), prepared.summary
         )
         # A user or a provider that asks for a checkpoint gets no more than `keep`.
-        roomy = reason == pb.COMPACTION_REASON_AUTO and not history.must_shrink
+        roomy = automatic and history.refused_by != job.model
         if not since or (roomy and checkpoints.leaves_room(checkpoint, job.budget, count_tokens)):
             return await self._end(checkpoint, started)
         return await self._summarize(started, selection, since, prepared.summary)
@@ -130,10 +129,8 @@ class Compaction:
     def _check_position(self) -> None:
         """Only clients may have written since the runner asked: they add nothing to summarize."""
         history = self._journal.history
-        newest = next(
-            (m for m in reversed(history.messages) if not m.HasField("model_switched")), None
-        )
-        if history.in_turn or (newest and newest.seq > self._job.seq):
+        said = (message for message in history.messages if not message.HasField("model_switched"))
+        if history.in_turn or any(message.seq > self._job.seq for message in said):
             raise Overtaken
 
 

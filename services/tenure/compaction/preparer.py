@@ -52,7 +52,7 @@ class Preparer:
         prepared = None
         with tracer.start_as_current_span("prepare_summary", parent):
             try:
-                summary = await summarizer.summarize(selection.conversation, selection.prior)
+                summary = await summarizer.summarize(*selection.to_summarize())
                 cut_seq = selection.head[-1].message.seq if selection.head else -1
                 prepared = Prepared(summary, summarizer.usage, cut_seq)
             except ModelError:  # The compaction itself tries again, and records the error.

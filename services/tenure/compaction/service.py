@@ -57,7 +57,7 @@ class CompactionService:
             session.last_seq = min(session.last_seq, job.seq)
             history = await self._log.fold(session)
             selection = await asyncio.to_thread(select, history.messages, job.budget, count_tokens)
-            if selection.conversation and not history.in_turn:
+            if selection and not history.in_turn:
                 await self._preparer.begin(basis, selection, self._summarizer(job))
         return pb.PrepareSummaryResponse()
 

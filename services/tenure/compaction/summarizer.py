@@ -22,6 +22,7 @@ SAFE_SHARE = 0.9
 class Summarizer:
     def __init__(self, providers: Providers, model: Model, job: pb.CompactionJob) -> None:
         self._providers, self.model, self._job = providers, model, job
+        self._output_tokens = job.budget.summary_output
         self.usage = pb.Usage()
 
     async def summarize(self, conversation: list[str], prior: str) -> str:
@@ -42,18 +43,20 @@ class Summarizer:
                 request_tokens = (
                     min(request_tokens, count_tokens(summary_prompt(part, prior))) * 2 // 3
                 )
+                self._output_tokens = min(self._output_tokens, request_tokens // 4)
             except WindowTooSmall:
                 raise ModelError("the window is too small for a summary's request") from None
         return prior
 
     async def _fold(self, part: str, prior: str, attempts: int) -> str:
+        summary = ""
         for again in (False, True):
             draft = await self._ask_patiently(summary_prompt(part, prior, again=again), attempts)
-            summary = draft.text.whole().strip()
-            if not summary:
-                raise ModelError("the summary was blank")
-            if is_shaped(summary) and draft.finish != pb.FINISH_LENGTH:
+            summary = draft.text.whole().strip() or summary
+            if draft.finish != pb.FINISH_LENGTH and (is_shaped(summary) or not summary):
                 break
+        if not summary:
+            raise ModelError("the summary was blank")
         return summary
 
     async def _ask_patiently(self, prompt: str, attempts: int) -> Draft:
@@ -68,7 +71,7 @@ class Summarizer:
 
     async def _ask(self, prompt: str) -> Draft:
         model, session_id = self.model, self._job.session_id
-        builder = RequestBuilder(model.name, setup_for(model, self._job.budget.summary_output))
+        builder = RequestBuilder(model.name, setup_for(model, self._output_tokens))
         body = builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
         draft, span = Draft(), spans.start_chat(otel_context.get_current(), session_id, model)
         finish = pb.FINISH_ERROR

@@ -15,12 +15,8 @@ def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int
             pb.ERROR_REASON_INBOX_FULL,
             f"the inbox of {session.id} is full: it holds {limits.INBOX_INPUTS} inputs",
         )
-    if prompt.pinned and session.pinned_bytes + len(prompt.text.encode()) > pinned_room:
-        raise TenureError(
-            pb.ERROR_REASON_TOO_MUCH_PINNED,
-            f"a session's pinned inputs may have {pinned_room} bytes with this model, "
-            f"and {session.pinned_bytes} are taken",
-        )
+    if prompt.pinned:
+        _check_pinned(session.pinned_bytes + len(prompt.text.encode()), pinned_room)
     admitted = pb.Event(input_admitted=pb.InputAdmitted(input=prompt, wake=wake))
     if wake and session.status in STOPPED:
         return [admitted, status_event(pb.STATUS_BUSY)]
@@ -63,7 +59,14 @@ def answer_approval(session: pb.Session, answer: pb.ApprovalAnswered) -> list[pb
     return [answered] if session.status in ACTIVE else [answered, status_event(pb.STATUS_BUSY)]
 
 
-def switch_model(session: pb.Session, model: str) -> list[pb.Event]:
+def switch_model(session: pb.Session, model: str, pinned_room: int) -> list[pb.Event]:
     if model == session.model:
         return []
+    _check_pinned(session.pinned_bytes, pinned_room)
     return [pb.Event(model_switched=pb.ModelSwitched(message_id=new_id("msg"), model=model))]
+
+
+def _check_pinned(size: int, room: int) -> None:
+    if size > room:
+        message = f"the session's pinned inputs would have {size} bytes; this model allows {room}"
+        raise TenureError(pb.ERROR_REASON_TOO_MUCH_PINNED, message)

@@ -50,11 +50,10 @@ class History:
         self.reported: Reported | None = None
         self.epoch: pb.Epoch | None = None
         self.checkpoint_seq = 0
-        self.turn_seq = 0  # Of the latest turn or checkpoint.
         self.request_seq = 0  # Of the latest request for a compaction.
         self.open_compaction = ""
         self.overflows = 0
-        self.must_shrink = False  # The provider has refused the context as it stands.
+        self.refused_by = ""  # The model that found the context, as it stands, too long.
         self.learnt_contexts: dict[str, int] = {}
 
     @property
@@ -71,7 +70,7 @@ class History:
                 self._answer_index = len(self.messages)
                 self.open_answer = self._add(turn.message_id, event)
                 self.open_answer.assistant.model = turn.model
-                self.step, self.setup_hash, self.turn_seq = turn.step, turn.setup_hash, event.seq
+                self.step, self.setup_hash = turn.step, turn.setup_hash
                 self.turn_owed, self.failed_answer = True, None
             case "answer_ended":
                 self._end_answer(event.answer_ended)
@@ -100,7 +99,7 @@ class History:
                 self._add(switch.message_id, event).model_switched.model = switch.model
             case "status_changed" if event.status_changed.status in STOPPED:
                 self.step, self.turn_owed, self.failed_answer = 0, False, None
-                self.auto_approve, self.overflows, self.must_shrink = False, 0, False
+                self.auto_approve, self.overflows, self.refused_by = False, 0, ""
                 if event.status_changed.status == pb.STATUS_FAILED:
                     self.learnt_contexts.clear()  # A wrong guess must not last for good.
             case "compaction_requested":
@@ -136,6 +135,7 @@ class History:
             overflows=self.overflows,
             learnt_contexts=self.learnt_contexts,
             epoch=self.epoch,
+            updates=[message for message in self.messages if message.HasField("system")],
         )
         carry.last_input.ClearField("text")
         if self.failed_answer:
@@ -144,11 +144,11 @@ class History:
 
     def _check_point(self, event: pb.Event) -> None:
         ended, carry = event.compaction_ended, event.compaction_ended.carry
-        if not self._whole:
-            self.messages = []
         self._add(ended.message_id, event).compaction.CopyFrom(ended.checkpoint)
-        self.checkpoint_seq = self.turn_seq = event.seq
-        self.open_compaction, self.reported, self.must_shrink = "", None, False
+        if not self._whole:
+            self.messages = [self.messages[-1], *carry.updates]
+        self.checkpoint_seq = event.seq
+        self.open_compaction, self.reported, self.refused_by = "", None, ""
         self.last_input, self.auto_approve = carry.last_input, carry.auto_approve
         self.step, self.turn_owed, self.overflows = carry.step, carry.turn_owed, carry.overflows
         self.failed_answer = carry.failed_answer if carry.HasField("failed_answer") else None
@@ -164,10 +164,12 @@ class History:
         answer = self.open_answer.assistant
         if ended.usage.input_tokens and not ended.HasField("error"):
             tokens = ended.usage.input_tokens + ended.usage.output_tokens
+            if not any(part.reasoning for part in ended.parts):  # It was hidden, and is not resent.
+                tokens -= ended.usage.reasoning_tokens
             self.reported = Reported(self._answer_index, answer.model, tokens)
         self.open_answer = None
-        self.must_shrink = ended.learnt_context > 0
-        if self.must_shrink:
+        self.refused_by = answer.model if ended.learnt_context else ""
+        if self.refused_by:
             self.learnt_contexts[answer.model] = ended.learnt_context
             self.overflows += 1
         answer.parts.extend(ended.parts)

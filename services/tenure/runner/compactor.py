@@ -99,48 +99,63 @@ class Compactor:
     def __init__(self, client: CompactionClient, lease: pb.Lease) -> None:
         self._client, self._lease = client, lease
         self._meter = Meter(count_tokens)
+        self._pressure = Pressure.LOW
         self._prepared_for: tuple[int, str] | None = None
-        self._pressure = Pressure.LOW
-        self.tried: pb.CompactionResult | None = None
+        self._tried: dict[str, pb.CompactionResult] = {}  # By model, since the last turn began.
+        self._served: dict[int, pb.CompactionResult] = {}  # By the seq of a user's request.
 
-    def estimate(self, history: History, setup: Setup, coming: Sequence[str] = ()) -> int:
-        return self._meter.estimate(history, setup.model.name, setup.counted_budget(), coming)
-
-    def need(self, history: History, setup: Setup, coming: Sequence[str]) -> Need | None:
-        """What must happen before the turn. Raises if nothing can make it fit."""
-        self._pressure = Pressure.LOW
-        if not (setup.budget.auto or history.must_shrink):
+    def need(
+        self, history: History, setup: Setup, events: Sequence[pb.Event], texts: Sequence[str]
+    ) -> Need | None:
+        """What must happen before a turn that adds these. Raises if nothing can make it fit."""
+        self._pressure, refused = Pressure.LOW, history.refused_by == setup.model.name
+        if not (setup.budget.auto or refused):
             return None
-        budget, tokens = setup.counted_budget(), self.estimate(history, setup, coming)
+        budget, kinds = setup.counted_budget(), {event.WhichOneof("body") for event in events}
+        tokens = self._meter.estimate(
+            history, setup.model.name, budget, texts, new_epoch="context_started" in kinds
+        )
         self._pressure = pressure(budget, tokens)
-        full = history.must_shrink or self._pressure is Pressure.FULL
-        if not (full or self._pressure is Pressure.DUE):
+        if not (refused or self._pressure in (Pressure.DUE, Pressure.FULL)):
             return None
         if budget.overhead > budget.threshold:
             raise TenureError.of(stuck(budget, tokens))
-        if self.tried is None:
-            if full:
-                return Need.OVERFLOW if history.must_shrink else Need.FULL
+        tried = self._tried.get(setup.model.name)
+        if tried is None or "input_promoted" in kinds:
+            if refused:
+                return Need.OVERFLOW
+            if self._pressure is Pressure.FULL:
+                return Need.FULL
             return Need.IF_PREPARED if budget.background else Need.DUE
         if tokens <= budget.ceiling:
             return None
-        if cause := self.tried.error.message:
-            raise TenureError(
-                pb.ERROR_REASON_COMPACTION_FAILED,
-                f"the history does not fit the window, and compaction failed: {cause}",
-            )
+        if cause := tried.error.message:
+            message = f"the history does not fit the window, and compaction failed: {cause}"
+            raise TenureError(pb.ERROR_REASON_COMPACTION_FAILED, message)
         raise TenureError.of(stuck(budget, tokens))
 
-    async def compact(self, need: Need, seq: int, setup: Setup, parent: Context) -> None:
-        attempts = setup.model.provider.max_attempts
-        self.tried = await self._client.compact(self._job(seq, setup), need, attempts, parent)
+    async def compact(
+        self, need: Need, seq: int, history: History, setup: Setup, parent: Context
+    ) -> None:
+        request_seq, attempts = history.request_seq, setup.model.provider.max_attempts
+        result = await self._client.compact(self._job(seq, setup), need, attempts, parent)
+        if need is Need.MANUAL:
+            self._served = {request_seq: result}
+        else:
+            self._tried = {setup.model.name: result}
 
-    def turn_started(self, history: History, setup: Setup, parent: Context) -> None:
-        self.tried = None
+    def unsettled(self, history: History) -> pb.Event | None:
+        """The end of a user's request that the service declined or never answered."""
+        if (result := self._served.get(history.request_seq)) is None:
+            return None
+        return pb.Event(compaction_failed=pb.CompactionFailed(error=result.error))
+
+    def turn_started(self, seq: int, history: History, setup: Setup, parent: Context) -> None:
+        self._tried = {}
         basis = (history.checkpoint_seq, setup.model.name)
         if self._pressure is Pressure.RISING and self._prepared_for != basis:
             self._prepared_for = basis
-            self._client.prepare(self._job(history.turn_seq - 1, setup), parent)
+            self._client.prepare(self._job(seq - 1, setup), parent)
 
     def _job(self, seq: int, setup: Setup) -> pb.CompactionJob:
         return pb.CompactionJob(

@@ -62,13 +62,16 @@ class Control:
         prompt: pb.Input,
         *,
         wake: bool,
-        pinned_room: Callable[[pb.Session], int],
+        pinned_room: Callable[[str], int],
     ) -> pb.PromptResponse:
         events: list[pb.Event] = []
 
         def admit(session: pb.Session) -> list[pb.Event]:
             events[:] = commands.admit(
-                session, prompt, wake=wake, pinned_room=pinned_room(session) if prompt.pinned else 0
+                session,
+                prompt,
+                wake=wake,
+                pinned_room=pinned_room(session.model) if prompt.pinned else 0,
             )
             return events
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 
 from tenure import v1 as pb
 from tenure.concurrency import Background, Bell, first_of
-from tenure.core import notes
 from tenure.core.summary import ACTIVE
 from tenure.runner.execution import Execution, Runtime
 from tenure.runner.link import OwnershipLink
@@ -60,7 +59,7 @@ class Executions:
             execution, task = self._held.get(execution_id, (None, None))
             if execution and task and not (execution.leaving or task.cancelling()):
                 log.warning("lost the lease of session %s", execution.lease.session_id)
-                execution.stop(notes.SHUT_DOWN)  # A cancelled query can take seconds to end.
+                execution.shut_down()  # A cancelled query can take seconds to end.
                 task.cancel()
 
     async def drain(self, deadline_s: float, hurry: asyncio.Event) -> None:
@@ -68,7 +67,7 @@ class Executions:
         self.reconsider()
         await first_of(self._until_empty(), hurry.wait(), timeout_s=deadline_s)
         for execution, _ in self._held.values():
-            execution.stop(notes.SHUT_DOWN)
+            execution.shut_down()
         await first_of(self._until_empty(), timeout_s=LAST_COMMITS_S)
 
     async def _until_empty(self) -> None:

@@ -138,7 +138,7 @@ class SessionService:
     ) -> pb.SwitchModelResponse:
         def switch(session: pb.Session) -> list[pb.Event]:
             self._check_model(request.model, session.workspace)
-            return commands.switch_model(session, request.model)
+            return commands.switch_model(session, request.model, self._pinned_room(request.model))
 
         session = await self._control.change(request.session_id, caller.project, switch)
         return pb.SwitchModelResponse(session=session)
@@ -223,9 +223,9 @@ class SessionService:
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session
 
-    def _pinned_room(self, session: pb.Session) -> int:
+    def _pinned_room(self, name: str) -> int:
         with suppress(TenureError):
-            model = resolve_model(self._premises.config.current(), session.model)
+            model = resolve_model(self._premises.config.current(), name)
             return limits.pinned_room(model.limits.context or 0)
         return limits.PINNED_BYTES
 

@@ -709,6 +709,7 @@ class Carry(_message.Message):
     OVERFLOWS_FIELD_NUMBER: _builtins.int
     LEARNT_CONTEXTS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
     auto_approve: _builtins.bool
     step: _builtins.int
     turn_owed: _builtins.bool
@@ -730,6 +731,10 @@ class Carry(_message.Message):
 
     @_builtins.property
     def epoch(self) -> Global___Epoch: ...
+    @_builtins.property
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
+        """The system messages of that epoch, which stay in the context until another replaces it."""
+
     def __init__(
         self,
         *,
@@ -742,10 +747,11 @@ class Carry(_message.Message):
         overflows: _builtins.int = ...,
         learnt_contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         epoch: Global___Epoch | None = ...,
+        updates: _abc.Iterable[_message_pb2.Message] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failed_answer", b"failed_answer", "last_input", b"last_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

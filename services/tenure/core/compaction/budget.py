@@ -10,6 +10,7 @@ DEFAULT_KEEP = 8_000
 SUMMARY_OUTPUT = 4_096
 PREPARE_SHARE = 0.75
 MAX_OVERFLOWS = 3
+SMALL_WINDOW = 8_192
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,17 @@ def learn_context(budget: pb.Budget, stated: int, refused_tokens: int) -> int:
     """The window to work with after a refusal, which may have `stated` one."""
     if stated:
         return min(stated, budget.context or stated)
-    # A limit in bytes, or a silent one: all that is known is that this much is too much.
-    return max(1, min(refused_tokens, budget.context or refused_tokens))
+    # A limit in bytes, or a silent one: all that is known is that this much was too much. One
+    # refusal may be a stray, so it at most halves the window.
+    window = budget.context or max(refused_tokens, 2 * SMALL_WINDOW)
+    return max(min(refused_tokens, window), window // 2, 1)
 
 
 def stuck(budget: pb.Budget, tokens: int) -> pb.Failure:
     message = (
         f"compaction cannot free enough: the system prompt and tools take {budget.overhead} "
         f"tokens and the whole request {tokens}, where a window of {budget.context} leaves "
-        f"{budget.threshold}; shorten AGENTS.md, lower compaction.buffer or use a larger model"
+        f"{budget.threshold}; the rest is the summary, recent messages and pinned inputs; "
+        "use a larger model, shorten AGENTS.md or lower compaction.buffer"
     )
     return pb.Failure(reason=pb.ERROR_REASON_COMPACTION_FAILED, message=message)

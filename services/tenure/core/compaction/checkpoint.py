@@ -34,27 +34,33 @@ class Selection:
     head: list[Entry]
     recent: list[Entry]
 
-    @property
-    def prior(self) -> str:
-        return self.previous.summary if self.previous else ""
+    def to_summarize(self) -> tuple[list[str], str]:
+        """What the earlier summary does not yet cover, and that summary."""
+        previous = self.previous or pb.CompactionMessage()
+        conversation = list(filter(None, [previous.recent, *(entry.text for entry in self.head)]))
+        # With nothing new, only the summary is left to shorten, as for a smaller model.
+        return (
+            (conversation, previous.summary) if conversation else ([escape(previous.summary)], "")
+        )
 
-    @property
-    def conversation(self) -> list[str]:
-        """All that the earlier summary, if there is one, does not yet cover."""
-        before = [self.previous.recent] if self.previous and self.previous.recent else []
-        return before + [entry.text for entry in self.head]
 
+def select(
+    messages: Sequence[pb.Message], budget: pb.Budget, count: Count, *, needed: bool = True
+) -> Selection | None:
+    """Keep whole messages from the newest back. One that does not fit is never kept in part.
 
-def select(messages: Sequence[pb.Message], budget: pb.Budget, count: Count) -> Selection:
-    """Keep whole messages from the newest back. One that does not fit is never kept in part."""
+    A checkpoint that is `needed` is made even if all would be kept, since it also cuts tool output.
+    """
     previous = next((m.compaction for m in messages if m.HasField("compaction")), None)
     entries = [Entry(message, text) for message in messages if (text := serialize(message))]
     # However much `keep` asks for, a checkpoint must leave the request below the threshold.
     room = min(budget.keep, budget.threshold - budget.overhead - budget.summary_output)
-    cut = len(entries)
-    while cut and (room := room - count(entries[cut - 1].text)) >= 0:
+    cut, least = len(entries), int(needed and previous is None)
+    while cut > least and (room := room - count(entries[cut - 1].text)) >= 0:
         cut -= 1
-    return Selection(previous, entries[:cut], entries[cut:])
+    if cut or (previous and (entries or needed)):
+        return Selection(previous, entries[:cut], entries[cut:])
+    return None
 
 
 def cut_at(selection: Selection, seq: int) -> Selection:
@@ -67,9 +73,11 @@ def cut_at(selection: Selection, seq: int) -> Selection:
 def make_checkpoint(
     selection: Selection, summary: str, budget: pb.Budget, count: Count
 ) -> pb.CompactionMessage:
+    # An update that was kept here would outlast its epoch, and contradict the next.
+    recent = (entry.text for entry in selection.recent if not entry.message.HasField("system"))
     return pb.CompactionMessage(
         summary=summary,
-        recent=SEPARATOR.join(entry.text for entry in selection.recent),
+        recent=SEPARATOR.join(recent),
         rules=_rules(selection, min(RULE_TOKENS, budget.context // 16), count),
         changed_files=_changed_files(selection, min(FILE_TOKENS, budget.context // 32), count),
     )
@@ -102,16 +110,15 @@ def _rules(selection: Selection, room: int, count: Count) -> list[pb.Rule]:
                 rules.append(pb.Rule(text=user.text, pinned=user.pinned, in_recent=in_recent))
 
     short = [index for index, rule in enumerate(rules) if not rule.pinned]
-    chosen: dict[str, int] = {}
-    for index in short[:1] + short[:0:-1]:
-        if rules[index].text not in chosen:
-            room -= count(rules[index].text) + 8
-            if chosen and room < 0:
-                break
-            chosen[rules[index].text] = index
-    return [
-        rule for index, rule in enumerate(rules) if rule.pinned or chosen.get(rule.text) == index
-    ]
+    # Of equal ones the newest counts, as it may overrule what came between.
+    newest_first = sorted({rules[index].text: index for index in short[1:]}.values(), reverse=True)
+    chosen: set[int] = set()
+    for index in short[:1] + newest_first:
+        room -= count(rules[index].text) + 8
+        if chosen and room < 0:
+            break
+        chosen.add(index)
+    return [rule for index, rule in enumerate(rules) if rule.pinned or index in chosen]
 
 
 def _changed_files(selection: Selection, room: int, count: Count) -> list[str]:

@@ -19,11 +19,17 @@ class Meter:
         self._counted: dict[int, int] = {}  # By the seq of a message.
 
     def estimate(
-        self, history: History, model: str, budget: pb.Budget, coming: Iterable[str] = ()
+        self,
+        history: History,
+        model: str,
+        budget: pb.Budget,
+        coming: Iterable[str] = (),
+        *,
+        new_epoch: bool = False,
     ) -> int:
         """`coming` are texts that are about to be added. Far past the window, it stops counting."""
         messages, tokens = history.messages, budget.overhead
-        if (reported := history.reported) and reported.model == model:
+        if (reported := history.reported) and reported.model == model and not new_epoch:
             answer = messages[reported.index].assistant
             tokens = reported.tokens + self._sum(_results(answer))
             messages = messages[reported.index + 1 :]
@@ -32,7 +38,7 @@ class Meter:
 
         enough = 2 * budget.context or float("inf")
         for message in messages:
-            if tokens < enough:
+            if tokens < enough and not (new_epoch and message.HasField("system")):
                 if message.seq not in self._counted:
                     self._counted[message.seq] = self._sum(_texts(message))
                 tokens += self._counted[message.seq]

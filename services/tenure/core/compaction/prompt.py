@@ -79,6 +79,7 @@ class Passes:
 
     def __init__(self, texts: Iterable[str], count: Count) -> None:
         self._count = count
+        self._request_tokens = 0
         self._left = deque(text + SEPARATOR for text in texts)
 
     def __bool__(self) -> bool:
@@ -86,7 +87,9 @@ class Passes:
 
     def take(self, prior: str, request_tokens: int) -> tuple[str, str]:
         """The next part, and the prior summary to send with it."""
-        if self._count(prior) > request_tokens // 3:  # A larger model wrote it.
+        # Once for each size, or a pass could use up only the summary that the last one made.
+        resized, self._request_tokens = request_tokens != self._request_tokens, request_tokens
+        if resized and self._count(prior) > request_tokens // 3:  # It was written with more room.
             self.put_back(escape(prior) + SEPARATOR)
             prior = ""
         room = request_tokens - self._count(summary_prompt("", prior, again=True))

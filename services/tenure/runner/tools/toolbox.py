@@ -73,7 +73,7 @@ class Toolbox:
         self._prepared.clear()
 
     async def run(
-        self, call: pb.ToolCall, stop: Stop, output_bytes: int, parent: Context
+        self, call: pb.ToolCall, output_bytes: int, parent: Context, stop: Stop
     ) -> tuple[pb.ToolResult, bytes | None]:
         """The result and, if it shows only part of the output, the whole."""
         prepared = self._prepared[call.id]
