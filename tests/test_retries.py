@@ -6,6 +6,8 @@ from tenure import v1 as pb
 from tenure.core import notes
 from tenure.testing import Call, Gate, Refusal, Reply
 from tests.conftest import KEY
+from tests.support.chat import Chat
+from tests.support.proxy import Proxy
 
 AT_ONCE = {"retry-after-ms": "1"}
 
@@ -85,3 +87,16 @@ async def test_a_server_that_stays_connected_after_done_does_not_hold_the_turn(c
     chat.script(Reply("whole", b"data: [DONE]\n\n", Gate()))
     assert await chat.run() == "whole"
     await chat.settled()
+
+
+async def test_a_kept_connection_that_the_server_has_closed_costs_no_attempt(
+    new_cluster, model, directory
+):
+    async with Proxy(model.url.split("/")[2]) as link:
+        config = f'[providers.far]\nbase_url = "http://{link.address}/v1"\nmax_attempts = 1\n'
+        async with new_cluster(config=config).client() as client:
+            chat = await Chat.create(client, model, directory, model="far/model")
+            chat.script("one", lambda _: "two")
+            assert await chat.run() == "one"
+            link.lose_answer_to = b"POST"
+            assert await chat.run() == "two"

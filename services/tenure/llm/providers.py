@@ -43,7 +43,7 @@ class Providers:
         decoder = chat.Decoder(draft)
         try:
             async with asyncio.timeout(model.provider.first_event_timeout_s) as deadline:
-                response = await self._transport(proxy).handle_async_request(request)
+                response = await _send(self._transport(proxy), request)
                 async with aclosing(response):
                     await _check(response)
                     await _read(response, decoder, draft, deadline, model.provider.idle_timeout_s)
@@ -73,6 +73,13 @@ def _route(base_url: str) -> tuple[httpx.URL, str | None]:
     url = base.copy_with(path=base.path.rstrip("/") + chat.PATH)
     direct = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host)
     return url, None if direct else urllib.request.getproxies().get(url.scheme)
+
+
+async def _send(transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
+    try:
+        return await transport.handle_async_request(request)
+    except httpx.ConnectError:  # Most often a kept connection, which the server has since closed.
+        return await transport.handle_async_request(request)
 
 
 async def _check(response: httpx.Response) -> None:
