@@ -50,6 +50,17 @@ def cluster(postgres, _model, tmp_path_factory):
         max_attempts = 2
         first_event_timeout_s = 1
         idle_timeout_s = 0.3
+        [providers.responses]
+        protocol = "responses"
+        base_url = "{_model.url}"
+        [providers.anthropic]
+        base_url = "{_model.url}"
+        api_key_env = "SCRIPTED_KEY"
+        [providers.anthropic.models.tuned]
+        reasoning_effort = "high"
+        headers.Anthropic-Beta = "a-feature"
+        body.tools = [{{ type = "web_search", name = "web_search" }}]
+        body.max_tokens = 77
         [agents.default]
         max_steps = 40
         [database]

@@ -1,24 +1,13 @@
 """Decoding Chat Completions streams, however their bytes are split."""
 
 import json
-import random
 
 import pytest
 
 from tenure import v1 as pb
-from tenure.llm.chat import Decoder
-from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, Overflow, refusal
 from tenure.llm.request import RequestBuilder
-
-
-def decode(stream, seed=0):
-    draft, rng, position = Draft(), random.Random(seed), 0
-    decoder = Decoder(draft)
-    while position < len(stream):
-        decoder.feed(stream[position : (position := position + rng.choice([1, 2, 7, 300]))])
-    decoder.end()
-    return draft
+from tests.support.streams import decode
 
 
 def stream_of(*deltas, end=b"data: [DONE]\n\n"):
@@ -27,7 +16,11 @@ def stream_of(*deltas, end=b"data: [DONE]\n\n"):
 
 
 def calls_of(draft):
-    return [(part.tool.name, part.tool.arguments) for part in draft.call_parts()]
+    return [
+        (part.tool.name, part.tool.arguments)
+        for part in draft.parts(with_calls=True)
+        if part.HasField("tool")
+    ]
 
 
 def call(name=None, arguments="", **rest):
@@ -103,16 +96,18 @@ def test_reasoning_and_signatures_go_back_only_to_their_own_model():
             call("a", "{}", id="1", extra_content={"google": "sig"}),
         )
     )
-    parts = [*draft.prose_parts(), *draft.call_parts()]
+    parts = draft.parts(with_calls=True)
     history = [pb.Message(assistant=pb.AssistantMessage(model="p/m", parts=parts))]
 
     def sent_to(model):
-        return json.loads(RequestBuilder(model, pb.RequestSetup()).body(history, 1))["messages"][0]
+        return json.loads(
+            RequestBuilder(model, pb.RequestSetup(protocol="chat"), "s").body(history, 1)
+        )["messages"][0]
 
     same, other = sent_to("p/m"), sent_to("p/other")
     assert same["reasoning_details"] == [details[0] | {"text": "hmm", "signature": "sig"}]
     assert same["tool_calls"][0]["extra_content"] == {"google": "sig"}
-    assert other["content"] == "hmm"
+    assert other["content"] == "hmm\n\n"
     assert "sig" not in json.dumps(other)
 
 

@@ -38,7 +38,7 @@ def test_a_byte_order_mark_and_any_line_end_are_read_alike(path, mark, line_end)
     path.write_bytes((mark + SAMPLE.replace("\n", line_end)).encode())
     config = load_config(path)
     model = resolve_model(config)
-    assert (model.id, model.limits.context, model.provider.idle_timeout_s) == (
+    assert (model.id, model.settings.context, model.provider.idle_timeout_s) == (
         "org/small",
         32000,
         5,

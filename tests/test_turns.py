@@ -53,7 +53,7 @@ async def test_the_log_alone_rebuilds_each_request(chat, client):
     for turn in await chat.events("turn_started"):
         stored = b"".join([piece async for piece in client.content(chat.id, turn.setup_hash.hex())])
         builder = RequestBuilder(
-            turn.model, pb.RequestSetup.FromString(stored), started.epoch.baseline
+            turn.model, pb.RequestSetup.FromString(stored), chat.id, started.epoch.baseline
         )
         position = [message.id for message in messages].index(turn.message_id)
         rebuilt.append(json.loads(builder.body(messages, position)))

@@ -71,7 +71,9 @@ class Summarizer:
 
     async def _ask(self, prompt: str) -> Draft:
         model, session_id = self.model, self._job.session_id
-        builder = RequestBuilder(model.name, setup_for(model, self._output_tokens))
+        setup = setup_for(model, self._output_tokens)
+        setup.ClearField("reasoning_effort")  # The little room that a summary has is for its text.
+        builder = RequestBuilder(model.name, setup, session_id)
         body = builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
         draft, span = Draft(), spans.start_chat(otel_context.get_current(), session_id, model)
         finish = pb.FINISH_ERROR

@@ -41,9 +41,13 @@ class History:
         self.auto_approve = False
         self.step = 0
         self.setup_hash = b""
+        # Reasoning is signed together with all before it. This is the first turn whose request
+        # began as the next one will.
+        self.signed_from_seq = 0
         self.turn_owed = False
         self.open_answer: pb.Message | None = None
         self._answer_index = 0
+        self._start_changed = False
         self.open_calls: dict[str, pb.ToolCall] = {}
         self.consents: dict[str, Consent] = {}
         self.failed_answer: pb.AnswerEnded | None = None
@@ -70,6 +74,8 @@ class History:
                 self._answer_index = len(self.messages)
                 self.open_answer = self._add(turn.message_id, event)
                 self.open_answer.assistant.model = turn.model
+                if turn.setup_hash != self.setup_hash or self._start_changed:
+                    self.signed_from_seq, self._start_changed = event.seq, False
                 self.step, self.setup_hash = turn.step, turn.setup_hash
                 self.turn_owed, self.failed_answer = True, None
             case "answer_ended":
@@ -111,6 +117,7 @@ class History:
             case "compaction_ended":
                 self._check_point(event)
             case "context_started":
+                self._start_changed = True
                 self.epoch, self.reported = copy(event.context_started.epoch), None
                 self.messages = [
                     m for m in self.messages if self._whole or not m.HasField("system")
@@ -147,7 +154,7 @@ class History:
         self._add(ended.message_id, event).compaction.CopyFrom(ended.checkpoint)
         if not self._whole:
             self.messages = [self.messages[-1], *carry.updates]
-        self.checkpoint_seq = event.seq
+        self.checkpoint_seq, self._start_changed = event.seq, True
         self.open_compaction, self.reported, self.refused_by = "", None, ""
         self.last_input, self.auto_approve = carry.last_input, carry.auto_approve
         self.step, self.turn_owed, self.overflows = carry.step, carry.turn_owed, carry.overflows
@@ -162,12 +169,15 @@ class History:
     def _end_answer(self, ended: pb.AnswerEnded) -> None:
         assert self.open_answer is not None
         answer = self.open_answer.assistant
-        if ended.usage.input_tokens and not ended.HasField("error"):
+        # With the provider's own tools, usage is a sum over its inner requests.
+        hosted = any(part.HasField("hosted_tool") for part in ended.parts)
+        if ended.usage.input_tokens and not (hosted or ended.HasField("error")):
             tokens = ended.usage.input_tokens + ended.usage.output_tokens
             if not any(part.reasoning for part in ended.parts):  # It was hidden, and is not resent.
                 tokens -= ended.usage.reasoning_tokens
             self.reported = Reported(self._answer_index, answer.model, tokens)
         self.open_answer = None
+        self._start_changed |= ended.reasoning_refused
         self.refused_by = answer.model if ended.learnt_context else ""
         if self.refused_by:
             self.learnt_contexts[answer.model] = ended.learnt_context
@@ -184,7 +194,8 @@ class History:
             self.failed_answer = ended
         elif ended.finish != pb.FINISH_ABANDONED:
             # Calls decide this, not the finish reason: providers say `stop` after calls too.
-            self.turn_owed, self.overflows = bool(self.open_calls), 0
+            self.turn_owed = bool(self.open_calls) or ended.finish == pb.FINISH_PAUSED
+            self.overflows = 0
 
     def _end_call(self, ended: pb.ToolEnded) -> None:
         call = self.open_calls.pop(ended.call_id)

@@ -10,7 +10,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, HttpUrl, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    JsonValue,
+    ValidationError,
+)
 from pydantic_core import PydanticCustomError
 
 from tenure import v1 as pb
@@ -34,6 +42,8 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 Tokens = Annotated[int, Field(ge=0, lt=2**31)]
 Folder = Annotated[str, _matching(r"[/~][^\0]*", "an absolute path")]
+HeaderName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "the name of a header")]
+HeaderValue = Annotated[str, _matching(r"[ -~]*", "printable ASCII")]
 ModelName = Annotated[str, _matching(r"[^/]+/.+", "named like provider/model")]
 Name = Annotated[str, _matching(ids.NAME.pattern, "1 to 128 letters, digits and _ . : -")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
@@ -46,10 +56,13 @@ class Table(BaseModel):
 class ModelConfig(Table):
     context: Annotated[int, Field(ge=1024)] | None = None
     output: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    reasoning_effort: str = ""
+    headers: dict[HeaderName, HeaderValue] = {}
+    body: dict[str, JsonValue] = {}
 
 
 class ProviderConfig(Table):
-    protocol: Literal["chat"] = "chat"
+    protocol: Literal["chat", "responses", "anthropic"] = "chat"
     base_url: HttpUrl
     api_key_env: Variable | None = None
     max_output_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
@@ -149,11 +162,14 @@ KNOWN_PROVIDERS = [
 def _known_providers(environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     return {
         "openai": {
+            # Not every server that stands in for OpenAI has Responses.
+            "protocol": "chat" if environment.get("OPENAI_BASE_URL") else "responses",
             "base_url": environment.get("OPENAI_BASE_URL") or "https://api.openai.com/v1",
             "api_key_env": "OPENAI_API_KEY",
             "max_output_field": "max_completion_tokens",
         },
         "anthropic": {
+            "protocol": "anthropic",
             "base_url": "https://api.anthropic.com/v1",
             "api_key_env": "ANTHROPIC_API_KEY",
         },

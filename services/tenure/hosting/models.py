@@ -14,7 +14,7 @@ class Model:
     provider_name: str
     id: str
     provider: ProviderConfig
-    limits: ModelConfig
+    settings: ModelConfig
     key: str = field(repr=False)
 
     @property
@@ -44,8 +44,8 @@ def resolve_model(config: Config, name: str = "") -> Model:
         raise _unresolved(
             f"{provider.api_key_env} {problem}; providers.{provider_name}.api_key_env names it"
         )
-    limits = provider.models.get(model_id, ModelConfig())
-    return Model(provider_name, model_id, provider, limits, key)
+    settings = provider.models.get(model_id, ModelConfig())
+    return Model(provider_name, model_id, provider, settings, key)
 
 
 def _unresolved(message: str) -> TenureError:

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.ids import new_id
 from tenure.core.text import well_formed
-from tenure.llm.lowering import is_json_object
+from tenure.llm.lowering import Json, is_json_object
 
 CUT_CALL = "The answer reached its length limit in the middle of this call, so it was not run."
+
+Kind = Literal["text", "reasoning", "call", "hosted"]
 
 
 class Prose:
@@ -44,60 +46,77 @@ class Prose:
         self.utf8[:] = self.utf8[:size].decode(errors="ignore").encode()
 
 
-@dataclass
-class CallDraft:
+@dataclass(slots=True)
+class Block:
+    kind: Kind
+    start: int = 0  # Where its text or reasoning begins. It runs to the next block of its kind.
     provider_id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Json = field(default_factory=dict)
 
 
 class Draft:
+    """All text is one buffer and all reasoning another, which is how watchers read them."""
+
     def __init__(self, on_prose: Callable[[], None] = lambda: None) -> None:
         self.text, self.reasoning = Prose(), Prose()
-        self.reasoning_metadata: dict[str, Any] = {}
-        self.calls: list[CallDraft] = []
-        self.other_bytes = 0  # Of calls and metadata.
+        self.blocks: list[Block] = []
         self.too_large = False
         self.finish = pb.FINISH_UNSPECIFIED
         self.usage = pb.Usage()
+        self._prose = {"text": self.text, "reasoning": self.reasoning}
+        self._calls = self._other_bytes = 0
         self._on_prose = on_prose
+
+    def open(self, kind: Kind) -> Block:
+        block = Block(kind)
+        if prose := self._prose.get(kind):
+            if prose.settle(last=True):
+                self._on_prose()
+            block.start = len(prose.utf8)
+        self._calls += kind == "call"
+        self._other_bytes += 16
+        self.blocks.append(block)
+        return block
+
+    def weigh(self, *values: object) -> None:
+        """Count something that is kept beside the prose towards the answer's size."""
+        self._other_bytes += sum(len(str(value).encode(errors="replace")) for value in values)
 
     def settle(self) -> None:
         grew = self.text.settle() | self.reasoning.settle()
-        size = len(self.text.utf8) + len(self.reasoning.utf8) + self.other_bytes
-        if size > limits.ANSWER_BYTES or len(self.calls) > limits.ANSWER_CALLS:
+        size = len(self.text.utf8) + len(self.reasoning.utf8) + self._other_bytes
+        if size > limits.ANSWER_BYTES or self._calls > limits.ANSWER_CALLS:
             self.too_large, self.finish = True, pb.FINISH_LENGTH
             self.reasoning.cut(limits.ANSWER_BYTES)
             self.text.cut(limits.ANSWER_BYTES - len(self.reasoning.utf8))
-            self.reasoning_metadata.clear()
-            self.calls.clear()
+            self.blocks = [Block("reasoning"), Block("text")]
         if grew:
             self._on_prose()
 
-    def prose_parts(self) -> list[pb.Part]:
-        """What is kept of an answer that was cut: half a call is never run."""
-        parts = []
-        if (reasoning := self.reasoning.whole()) or self.reasoning_metadata:
-            metadata = _dump(self.reasoning_metadata)
-            parts.append(pb.Part(reasoning=reasoning, provider_metadata=metadata))
-        if text := self.text.whole():
-            parts.append(pb.Part(text=text))
-        return parts
-
-    def call_parts(self) -> list[pb.Part]:
-        return [
-            pb.Part(
-                tool=pb.ToolCall(
-                    id=new_id("call"),
-                    provider_id=well_formed(call.provider_id),
-                    name=well_formed(call.name),
-                    arguments=well_formed("".join(call.arguments)),
-                ),
-                provider_metadata=_dump(call.metadata),
-            )
-            for call in self.calls
-        ]
+    def parts(self, *, with_calls: bool) -> list[pb.Part]:
+        """An answer that was cut is kept without its calls: half a call is never run."""
+        parts, ends = [], {}
+        for kind, prose in self._prose.items():
+            prose.settle(last=True)
+            ends[kind] = len(prose.utf8)
+        for block in reversed(self.blocks):
+            part = pb.Part(provider_metadata=_dump(block.metadata))
+            if block.kind in ends:
+                said = self._prose[block.kind].utf8[block.start : ends[block.kind]].decode()
+                ends[block.kind] = block.start
+                if said or (block.kind == "reasoning" and block.metadata):
+                    setattr(part, block.kind, said)
+            elif block.kind == "hosted":
+                part.hosted_tool = well_formed(block.name)
+            elif with_calls:
+                part.tool.id, part.tool.name = new_id("call"), well_formed(block.name)
+                part.tool.provider_id = well_formed(block.provider_id)
+                part.tool.arguments = well_formed("".join(block.arguments))
+            if part.HasField("body"):
+                parts.append(part)
+        return parts[::-1]
 
 
 def cut_call(ended: pb.AnswerEnded) -> pb.ToolCall | None:
@@ -108,5 +127,5 @@ def cut_call(ended: pb.AnswerEnded) -> pb.ToolCall | None:
     return None if is_json_object(last.arguments) else last
 
 
-def _dump(metadata: dict[str, Any]) -> str:
+def _dump(metadata: Json) -> str:
     return well_formed(json.dumps(metadata, ensure_ascii=False)) if metadata else ""

@@ -14,7 +14,14 @@ from tenure.hosting.models import Model
 
 MAX_DELAY_S = 120
 TRANSIENT_STATUSES = frozenset({408, 409, 429})
-TRANSIENT_WORDS = ("overloaded", "server_error", "rate_limit", "timeout", "unavailable")
+TRANSIENT_WORDS = (
+    "overloaded",
+    "server_error",
+    "rate_limit",
+    "timeout",
+    "unavailable",
+    "api_error",
+)
 ERROR_WIDTH = 400
 
 # How servers say that a request is too long, and how some of them name their window.
@@ -24,6 +31,9 @@ OVERFLOW = re.compile(
     r"|input tokens exceed|context length is only|longer than the context length"
     r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with",
     re.IGNORECASE,
+)
+REFUSED_REASONING = re.compile(
+    r"signature|thinking.{0,40}block|encrypted.content|item.{0,80}of type .reasoning", re.IGNORECASE
 )
 STATED_WINDOW = re.compile(
     r"(?:length is(?: only)?|context size \(|configured limit of|tokens allowed \(|model with"
@@ -51,6 +61,10 @@ class Overflow(ModelError):
         return int(match[1]) if (match := STATED_WINDOW.search(str(self))) else 0
 
 
+class ReasoningRefused(ModelError):
+    """The request would do without the signed reasoning in its history."""
+
+
 def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
     text = body.decode(errors="replace")
     try:
@@ -59,6 +73,8 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
         message, kind = text, ""
     if status == 413 or (status != 429 and OVERFLOW.search(f"{kind} {message}")):
         return Overflow(f"HTTP {status}: {message}")
+    if status == 400 and REFUSED_REASONING.search(message):
+        return ReasoningRefused(f"HTTP {status}: {message}")
     transient = _is_transient(status)
     if "x-should-retry" in headers:
         transient = headers["x-should-retry"] == "true"

@@ -31,8 +31,22 @@ class System:
 
 
 @dataclass(slots=True)
+class Text:
+    text: str
+    metadata: Json
+
+
+@dataclass(slots=True)
 class Reasoning:
     text: str
+    metadata: Json
+    signature_holds: bool  # All that came before it is as it was when it was signed.
+
+
+@dataclass(slots=True)
+class Hosted:
+    """The call or the result of a tool that the provider ran."""
+
     metadata: Json
 
 
@@ -46,13 +60,14 @@ class Call:
 
 @dataclass(slots=True)
 class Assistant:
-    blocks: list[str | Reasoning | Call] = field(default_factory=list)
+    blocks: list[Text | Reasoning | Hosted | Call] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Result:
     call_id: str
     text: str
+    failed: bool
 
 
 Entry = User | System | Assistant | Result
@@ -61,7 +76,8 @@ Entry = User | System | Assistant | Result
 class Lowering:
     """Lowers the messages of one request, in order. Each must have all its results."""
 
-    def __init__(self, model: str, valid_call_id: re.Pattern[str]) -> None:
+    def __init__(self, model: str, valid_call_id: re.Pattern[str], signed_from_seq: int) -> None:
+        self._signed_from_seq = signed_from_seq
         self._model = model
         self._valid_call_id = valid_call_id
         self._used_call_ids: set[str] = set()
@@ -70,7 +86,7 @@ class Lowering:
         if not is_spoken(message):
             return
         if message.HasField("assistant"):
-            yield from self._answer(message.assistant)
+            yield from self._answer(message.assistant, message.seq >= self._signed_from_seq)
         elif message.HasField("compaction"):
             yield User(render_checkpoint(message.compaction))
         elif message.HasField("system"):
@@ -78,7 +94,7 @@ class Lowering:
         else:
             yield User(message.user.text or message.synthetic.text)
 
-    def _answer(self, answer: pb.AssistantMessage) -> list[Entry]:
+    def _answer(self, answer: pb.AssistantMessage, signature_holds: bool) -> list[Entry]:
         same_model = answer.model == self._model
         # A signature is good only for its own model, and only on a block that ended.
         replayable = same_model and not answer.HasField("error")
@@ -89,12 +105,18 @@ class Lowering:
             if part.HasField("tool"):
                 call = self._call(part.tool, metadata)
                 said.blocks.append(call)
-                results.append(Result(call.id, _result_text(part.tool.result)))
+                results.append(
+                    Result(call.id, _result_text(part.tool.result), bool(part.tool.result.error))
+                )
             elif part.HasField("reasoning") and same_model:
                 if part.reasoning or metadata:
-                    said.blocks.append(Reasoning(part.reasoning, metadata))
-            elif (text := part.text or part.reasoning).strip():
-                said.blocks.append(text)
+                    said.blocks.append(Reasoning(part.reasoning, metadata, signature_holds))
+            elif part.HasField("hosted_tool") and metadata:
+                said.blocks.append(Hosted(metadata))
+            elif part.reasoning.strip():
+                said.blocks.append(Text(f"{part.reasoning}\n\n", {}))
+            elif part.text.strip():
+                said.blocks.append(Text(part.text, metadata))
         return [said, *results]
 
     def _call(self, call: pb.ToolCall, metadata: Json) -> Call:

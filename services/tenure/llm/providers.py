@@ -10,12 +10,13 @@ from httpx_aiohttp import AiohttpTransport
 
 from tenure.core import limits
 from tenure.hosting.models import Model
-from tenure.llm import chat
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, refusal
+from tenure.llm.protocols import PROTOCOLS
+from tenure.llm.protocols.base import Decoder
 
 CONNECT_TIMEOUT_S = 10
-# After `[DONE]`, how long to wait for the body's end, which lets the connection be used again.
+# After the last event, how long to wait for the body's end, so that the connection can be kept.
 LINGER_S = 0.2
 ERROR_BODY_BYTES = 64 * limits.KIB
 
@@ -28,7 +29,8 @@ class Providers:
 
     async def stream(self, model: Model, session_id: str, body: bytes, draft: Draft) -> None:
         """Fill `draft` until the answer ends or is too large, or raise `ModelError`."""
-        url, proxy = _route(str(model.provider.base_url))
+        protocol = PROTOCOLS[model.provider.protocol]
+        url, proxy = _route(str(model.provider.base_url), protocol.path)
         headers = {
             "content-type": "application/json",
             "accept": "text/event-stream",
@@ -36,11 +38,11 @@ class Providers:
             "x-session-affinity": session_id,
             "X-Session-Id": session_id,
         }
-        if model.key:
-            headers["authorization"] = f"Bearer {model.key}"
+        headers |= protocol.headers(model.key)
+        headers |= {name.lower(): value for name, value in model.settings.headers.items()}
         timeouts = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
         request = httpx.Request("POST", url, headers=headers, content=body, extensions=timeouts)
-        decoder = chat.Decoder(draft)
+        decoder = protocol.decoder(draft)
         try:
             async with asyncio.timeout(model.provider.first_event_timeout_s) as deadline:
                 response = await _send(self._transport(proxy), request)
@@ -67,10 +69,10 @@ class Providers:
 
 
 @lru_cache
-def _route(base_url: str) -> tuple[httpx.URL, str | None]:
+def _route(base_url: str, path: str) -> tuple[httpx.URL, str | None]:
     """The endpoint, and the proxy that the environment names for it."""
     base = httpx.URL(base_url)
-    url = base.copy_with(path=base.path.rstrip("/") + chat.PATH)
+    url = base.copy_with(path=base.path.rstrip("/") + path)
     direct = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host)
     return url, None if direct else urllib.request.getproxies().get(url.scheme)
 
@@ -101,7 +103,7 @@ async def _check(response: httpx.Response) -> None:
 
 async def _read(
     response: httpx.Response,
-    decoder: chat.Decoder,
+    decoder: Decoder,
     draft: Draft,
     deadline: asyncio.Timeout,
     idle_s: float,

@@ -1,11 +1,12 @@
-"""The body of a turn's request, as a pure function of the log."""
+"""The body of a request, as a pure function of the log."""
 
+import json
 from collections.abc import Sequence
 
 from tenure import v1 as pb
 from tenure.hosting.models import Model
-from tenure.llm import chat
 from tenure.llm.lowering import Lowering
+from tenure.llm.protocols import PROTOCOLS
 
 
 def setup_for(
@@ -18,22 +19,32 @@ def setup_for(
         tools=tools,
         max_output_tokens=output_tokens,
         max_output_field=model.provider.max_output_field,
+        reasoning_effort=model.settings.reasoning_effort,
+        extra_body=json.dumps(model.settings.body) if model.settings.body else "",
     )
 
 
 class RequestBuilder:
     """Encodes each message once, so that a turn's work does not grow with the history."""
 
-    def __init__(self, model: str, setup: pb.RequestSetup, baseline: str = "") -> None:
-        self._lowering = Lowering(model, chat.VALID_CALL_ID)
+    def __init__(
+        self,
+        model: str,
+        setup: pb.RequestSetup,
+        session_id: str,
+        baseline: str = "",
+        signed_from_seq: int = 0,
+    ) -> None:
+        protocol = PROTOCOLS[setup.protocol]
         system = "\n\n".join(filter(None, (setup.system_prompt, baseline)))
-        self._body = bytearray(chat.opening(setup, system))
+        self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq)
+        self._encoder = protocol.encoder(setup, system, session_id)
         self._encoded = 0
 
     def body(self, messages: Sequence[pb.Message], count: int) -> bytes:
         """The request for the first `count` messages, which extend those of the last call."""
         for message in messages[self._encoded : count]:
             for entry in self._lowering.lower(message):
-                chat.append(self._body, entry)
+                self._encoder.add(entry)
         self._encoded = count
-        return b"".join((self._body, chat.CLOSING))
+        return self._encoder.body()

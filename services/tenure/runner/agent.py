@@ -8,6 +8,7 @@ from tenure.core.compaction.meter import overhead_of
 from tenure.core.history import History
 from tenure.hosting.config import Config, DirectoryConfig
 from tenure.hosting.models import Model, resolve_model
+from tenure.llm.protocols import PROTOCOLS
 from tenure.llm.request import RequestBuilder, setup_for
 from tenure.llm.tokens import count_shared
 from tenure.runner.tools.toolbox import DEFINITIONS
@@ -23,7 +24,7 @@ class Setup:
         self._request, self._baseline = request, baseline
         self.content = request.SerializeToString()
         self.hash = hashlib.sha256(self.content).digest()
-        self._built_on: list[pb.Message] | None = None
+        self._built_from = -1
 
     def counted_budget(self) -> pb.Budget:
         """The budget with its overhead. Where the window is unknown, turns never ask for this."""
@@ -31,11 +32,14 @@ class Setup:
             self.budget.overhead = overhead_of(self._request, self._baseline, count_shared)
         return self.budget
 
-    def body(self, history: History) -> bytes:
+    def body(self, session_id: str, history: History) -> bytes:
         """The request of the turn that has just started."""
-        if history.messages is not self._built_on:  # A checkpoint or a new epoch makes a new list.
-            self._built_on = history.messages
-            self._builder = RequestBuilder(self.model.name, self._request, self._baseline)
+        # Whatever changes the start of a request also ends its signatures.
+        if self._built_from != history.signed_from_seq:
+            self._built_from = history.signed_from_seq
+            self._builder = RequestBuilder(
+                self.model.name, self._request, session_id, self._baseline, self._built_from
+            )
         return self._builder.body(history.messages, len(history.messages) - 1)
 
 
@@ -64,10 +68,10 @@ class Agent:
         key = (name, learnt, wrap_up, epoch.baseline)
         if self._setup is None or self._setup[0] != key:
             model = resolve_model(self._config, name)
-            known = [window for window in (learnt, model.limits.context) if window]
-            output = model.limits.output or 0
+            known = [window for window in (learnt, model.settings.context) if window]
+            output = model.settings.output or PROTOCOLS[model.provider.protocol].default_output
             budget = share_out(min(known, default=0), output, self._compaction)
-            tools = () if wrap_up else DEFINITIONS
-            request = setup_for(model, answer_tokens(budget, output), self._prompt, tools)
+            request = setup_for(model, answer_tokens(budget, output), self._prompt, DEFINITIONS)
+            request.tools_disabled = wrap_up
             self._setup = key, Setup(model, request, epoch.baseline, budget)
         return self._setup[1]

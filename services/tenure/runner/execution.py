@@ -135,7 +135,7 @@ class Execution:
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
             self._turn, parent = turn, self._spans.begin_turn(ask.traceparent, ask.step)
             self._workers.stream(
-                turn, turn.stream(self._runtime.providers, setup.body(history), parent)
+                turn, turn.stream(self._runtime.providers, setup.body(session.id, history), parent)
             )
             self._compactor.turn_started(turn.started.seq, history, setup, parent)
             kit.tools.forget_calls()

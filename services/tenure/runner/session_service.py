@@ -226,7 +226,7 @@ class SessionService:
     def _pinned_room(self, name: str) -> int:
         with suppress(TenureError):
             model = resolve_model(self._premises.config.current(), name)
-            return limits.pinned_room(model.limits.context or 0)
+            return limits.pinned_room(model.settings.context or 0)
         return limits.PINNED_BYTES
 
     def _check_model(self, name: str, workspace: str) -> None:

@@ -14,7 +14,7 @@ from tenure.core.ids import new_id
 from tenure.core.plan import Ask
 from tenure.llm import spans
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, Overflow, retry_delay_s
+from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, retry_delay_s
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
@@ -51,7 +51,7 @@ class Turn:
 
     def ending(self, stream: asyncio.Task[None], *, interrupted: bool) -> pb.AnswerEnded:
         draft = self._draft
-        ended = pb.AnswerEnded(message_id=self.id, usage=draft.usage, parts=draft.prose_parts())
+        ended = pb.AnswerEnded(message_id=self.id, usage=draft.usage)
         try:
             stream.result()
             self._finish(ended)
@@ -59,8 +59,7 @@ class Turn:
             self._fail(ended, error)
         except asyncio.CancelledError:
             ended.finish = pb.FINISH_INTERRUPTED if interrupted else pb.FINISH_ABANDONED
-            if not interrupted:
-                ended.ClearField("parts")
+            ended.parts.extend(draft.parts(with_calls=False) if interrupted else ())
         spans.end_chat(self._span, ended.finish, ended.usage)
         return ended
 
@@ -69,24 +68,33 @@ class Turn:
 
     def _finish(self, ended: pb.AnswerEnded) -> None:
         # Some servers call tools that they were not offered.
-        calls = [] if self._ask.wrap_up else self._draft.call_parts()
-        ended.parts.extend(calls)
+        ended.parts.extend(self._draft.parts(with_calls=not self._ask.wrap_up))
         ended.finish = self._draft.finish
-        if ended.finish in (pb.FINISH_STOP, pb.FINISH_TOOL_CALLS):
-            ended.finish = pb.FINISH_TOOL_CALLS if calls else pb.FINISH_STOP
+        if ended.finish == pb.FINISH_STOP and any(part.HasField("tool") for part in ended.parts):
+            ended.finish = pb.FINISH_TOOL_CALLS
+        elif ended.finish == pb.FINISH_PAUSED and self._ask.wrap_up:
+            ended.finish = pb.FINISH_STOP
 
     def _fail(self, ended: pb.AnswerEnded, error: ModelError) -> None:
         model, attempt = self._setup.model, self._ask.attempt
         ended.finish = pb.FINISH_ERROR
+        ended.parts.extend(self._draft.parts(with_calls=False))
         ended.error.CopyFrom(error.failure(model, pb.ERROR_REASON_MODEL_ERROR))
         if isinstance(error, Overflow) and self._history.overflows < MAX_OVERFLOWS:
             budget = self._setup.counted_budget()
             refused_tokens = Meter(count_tokens).estimate(self._history, model.name, budget)
             ended.learnt_context = learn_context(budget, error.stated_window, refused_tokens)
             delay_s = 0.0  # A compaction comes first.
+        elif isinstance(error, ReasoningRefused) and self._sent_signatures():
+            ended.reasoning_refused, delay_s = True, 0.0
         elif error.transient and attempt < model.provider.max_attempts:
             delay_s = retry_delay_s(error, attempt)
         else:
             return
         ended.retry.attempt = attempt + 1
         ended.retry.next_time.FromMilliseconds(int((time.time() + delay_s) * 1000))
+
+    def _sent_signatures(self) -> bool:
+        history = self._history
+        signed = (m.assistant for m in history.messages if m.seq >= history.signed_from_seq)
+        return any(part.provider_metadata for answer in signed for part in answer.parts)

@@ -16,14 +16,16 @@ from typing import Self
 from aiohttp import web
 
 from tenure.llm.tokens import count_tokens
-from tenure.testing.rules import Json, broken_rule
+from tenure.testing.rules import BrokenRule, Json, check_request, read_messages
 from tenure.testing.script import Gate, Refusal, Reply
+from tenure.testing.streams import STREAMS
 
 
 @dataclass(frozen=True)
 class Request:
     """What the model received."""
 
+    protocol: str
     session_id: str
     headers: Mapping[str, str]
     body: Json
@@ -31,16 +33,17 @@ class Request:
 
     @property
     def messages(self) -> list[Json]:
-        return list(self.body["messages"])
+        """As Chat Completions has them, whatever the protocol."""
+        return read_messages(self.protocol, self.body)
 
     @property
     def is_summary(self) -> bool:
         """Whether it asks for a checkpoint's summary, and not for a turn."""
-        return bool(self.body["messages"][0]["role"] != "system")
+        return bool(self.messages[0]["role"] != "system")
 
     @cached_property
     def tokens(self) -> int:
-        pieces = [*self.body["messages"], *self.body.get("tools", ())]
+        pieces = [*self.messages, *self.body.get("tools", ())]
         return sum(_count("\n".join(_strings(piece))) + 4 for piece in pieces)
 
     def texts(self, role: str) -> list[str]:
@@ -57,6 +60,7 @@ def _strings(value: object) -> Iterator[str]:
 
 _count = lru_cache(4096)(count_tokens)
 
+PATHS = {"/v1/chat/completions": "chat", "/v1/responses": "responses", "/v1/messages": "anthropic"}
 SUMMARY = "## Objective\n- As the user asked.\n\n## Next Move\n1. Go on."
 
 Answer = str | Reply | Refusal
@@ -64,7 +68,7 @@ Script = Answer | Callable[[Request], Answer]
 
 
 class ScriptedModel:
-    """Speaks Chat Completions on loopback, and refuses a request that a strict provider would.
+    """Speaks all three protocols on loopback, and refuses a request that a strict provider would.
 
     A script's entries answer one request each, in order. A function answers all that are left.
     Requests for a summary have scripts of their own, and otherwise get a short, fixed one.
@@ -113,7 +117,8 @@ class ScriptedModel:
 
     async def _serve(self) -> None:
         app = web.Application(client_max_size=2**30)
-        app.router.add_post("/v1/chat/completions", self._answer)
+        for path in PATHS:
+            app.router.add_post(path, self._answer)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await runner.setup()
         await web.SockSite(runner, self._socket, backlog=4096).start()
@@ -121,7 +126,9 @@ class ScriptedModel:
         await runner.cleanup()
 
     async def _answer(self, http: web.Request) -> web.StreamResponse:
-        request = Request(http.headers.get("X-Session-Id", ""), http.headers, await http.json())
+        request = Request(
+            PATHS[http.path], http.headers.get("X-Session-Id", ""), http.headers, await http.json()
+        )
         self.requests.append(request)
         answer = self._next(request)
         if isinstance(answer, Refusal):
@@ -131,15 +138,17 @@ class ScriptedModel:
         with suppress(ConnectionError):
             await response.prepare(http)
             reply = Reply(answer) if isinstance(answer, str) else answer
-            await self._stream(reply, response, self._usage(request, http, reply))
+            await self._stream(request, reply, response, self._usage(request, http, reply))
             if reply.cut and http.transport:
                 http.transport.close()
         return response
 
     def _next(self, request: Request) -> Answer:
-        if problem := broken_rule(request.messages):
-            self.broken_rules.append(problem)
-            return Refusal(400, problem)
+        try:
+            check_request(request.protocol, request.body)
+        except BrokenRule as rule:
+            self.broken_rules.append(str(rule))
+            return Refusal(400, str(rule))
         window = self.windows.get(request.body["model"])
         if window and request.tokens + request.body.get("max_tokens", 0) > window:
             message = f"This model's maximum context length is {window} tokens."
@@ -155,26 +164,28 @@ class ScriptedModel:
         script.popleft()
         return entry
 
-    def _usage(self, request: Request, http: web.Request, reply: Reply) -> Json:
+    def _usage(self, request: Request, http: web.Request, reply: Reply) -> tuple[int, int]:
         written = "".join(piece for piece in reply.pieces if isinstance(piece, str))
         written += reply.reasoning + "".join(call.arguments for call in reply.calls)
         if request.body["model"] in self.windows:
-            return {"prompt_tokens": request.tokens, "completion_tokens": count_tokens(written)}
-        sent = http.content_length or 0
-        return {"prompt_tokens": sent // 4, "completion_tokens": len(written) // 4}
+            return request.tokens, count_tokens(written)
+        return (http.content_length or 0) // 4, len(written) // 4
 
-    async def _stream(self, reply: Reply, response: web.StreamResponse, usage: Json) -> None:
-        async def send(delta: Json, finish: str | None = None, **rest: object) -> None:
-            event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **rest}
-            # Like real servers: UTF-8 as it is, and an escape only for half a surrogate pair.
-            data = json.dumps(event, ensure_ascii=False).encode(errors="backslashreplace")
-            await response.write(b"data: " + data + b"\n\n")
+    async def _stream(
+        self, request: Request, reply: Reply, response: web.StreamResponse, usage: tuple[int, int]
+    ) -> None:
+        async def send(events: Iterator[Json]) -> None:
+            for event in events:
+                # Like real servers: UTF-8 as it is, and an escape only for half a surrogate pair.
+                data = json.dumps(event, ensure_ascii=False).encode(errors="backslashreplace")
+                await response.write(b"data: " + data + b"\n\n")
 
+        stream = STREAMS[request.protocol]()
         if reply.reasoning:
-            await send({"reasoning_content": reply.reasoning})
+            await send(stream.reasoning(reply.reasoning))
         for piece in reply.pieces:
             if isinstance(piece, str):
-                await send({"content": piece})
+                await send(stream.text(piece))
             elif isinstance(piece, bytes):
                 await response.write(piece)
             elif isinstance(piece, Gate):
@@ -183,11 +194,7 @@ class ScriptedModel:
                 await asyncio.sleep(piece)
         for index, call in enumerate(reply.calls):
             call_id = f"scripted_{next(self._call_numbers)}" if call.id is None else call.id
-            opening = {"index": index, "id": call_id, "function": {"name": call.name}}
-            await send({"tool_calls": [opening]})
-            await send(
-                {"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]}
-            )
+            await send(stream.call(index, call_id, call))
         if not reply.cut:
-            await send({}, reply.finish, usage=usage)
-            await response.write_eof(b"data: [DONE]\n\n")
+            await send(stream.end(reply.finish, *usage))
+            await response.write_eof(b"data: [DONE]\n\n" * (request.protocol == "chat"))

@@ -1,41 +1,126 @@
-"""What strict Chat Completions servers refuse. Written apart from Tenure's own encoder."""
+"""What strict providers refuse. Written apart from Tenure's own encoders.
+
+A request of any protocol is first read as Chat Completions messages, which breaks the rules that
+are its protocol's own. The rules that all share are then checked on those.
+"""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 Json = dict[str, Any]
 
+CALL_IDS = {"chat": r".{1,40}", "responses": r".{1,64}", "anthropic": r"[A-Za-z0-9_-]{1,64}"}
 
-def broken_rule(messages: list[Json]) -> str | None:
+
+class BrokenRule(Exception):
+    pass
+
+
+def _require(holds: object, rule: str) -> None:
+    if not holds:
+        raise BrokenRule(rule)
+
+
+def read_messages(protocol: str, body: Json) -> list[Json]:
+    if protocol == "chat":
+        return list(body["messages"])
+    if protocol == "responses":
+        system, messages = body.get("instructions"), _from_responses(body["input"])
+    else:
+        _require(body.get("max_tokens"), "max_tokens is required")
+        system = "".join(block["text"] for block in body.get("system", ()))
+        messages = list(_from_anthropic(body["messages"]))
+    return [{"role": "system", "content": system}] * bool(system) + messages
+
+
+def check_request(protocol: str, body: Json) -> None:
+    messages = read_messages(protocol, body)
     unanswered: list[str] = []
     seen: set[str] = set()
     for message in messages:
         role, calls = message["role"], message.get("tool_calls", [])
         if role == "tool":
-            if not unanswered or message["tool_call_id"] != unanswered.pop(0):
-                return f"the result {message['tool_call_id']!r} does not answer the next open call"
-        elif unanswered:
-            return f"the call {unanswered[0]!r} has no result"
-        if not (calls or (message.get("content") or "").strip()):
-            return f"a message of the role {role} is empty"
+            expected = unanswered.pop(0) if unanswered else None
+            _require(message["tool_call_id"] == expected, "a result answers no open call")
+        else:
+            _require(not unanswered, "a call has no result")
+        _require(calls or (message.get("content") or "").strip(), f"a {role} message is empty")
         for call in calls:
-            if problem := _broken_call(call, seen):
-                return problem
+            _require(re.fullmatch(CALL_IDS[protocol], call["id"]), f"bad call id {call['id']!r}")
+            _require(call["id"] not in seen, f"the call id {call['id']!r} is used twice")
+            _require(
+                re.fullmatch(r"[\w-]{1,64}", call["function"]["name"], re.ASCII), "bad tool name"
+            )
+            _require(_is_object(call["function"]["arguments"]), "arguments are not a JSON object")
             seen.add(call["id"])
             unanswered.append(call["id"])
-    if unanswered or messages[-1]["role"] not in ("user", "tool"):
-        return "the last message leaves nothing to answer"
-    return None
+    last_role = messages[-1]["role"]
+    _require(not unanswered and last_role in ("user", "tool"), "there is nothing to answer")
 
 
-def _broken_call(call: Json, seen: set[str]) -> str | None:
-    if not 0 < len(call["id"]) <= 40 or call["id"] in seen:
-        return f"the call id {call['id']!r} is empty, too long or used twice"
-    if not re.fullmatch(r"[\w-]{1,64}", call["function"]["name"], re.ASCII):
-        return f"the tool name {call['function']['name']!r} is not valid"
+def _is_object(arguments: str) -> bool:
     try:
-        json.loads(call["function"]["arguments"])
+        return isinstance(json.loads(arguments), dict)
     except ValueError:
-        return f"the arguments of {call['id']!r} are not JSON"
-    return None
+        return False
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def _from_responses(items: list[Json]) -> list[Json]:
+    messages: list[Json] = []
+    for item, following in zip(items, [*items[1:], {"role": "user"}], strict=True):
+        _require("id" not in item, "an item has an id, though nothing is stored")
+        text = "".join(block["text"] for block in item.get("content", ()))
+        if item["type"] == "reasoning":
+            _require(item.get("encrypted_content") or text, "reasoning has no content")
+            alone = following.get("role") == "user" or "output" in following
+            _require(not alone, "reasoning lacks its following item")
+        elif item["type"] == "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
+            )
+        elif item.get("role") == "user":
+            messages.append({"role": "user", "content": text})
+        else:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": "", "tool_calls": []})
+            messages[-1]["content"] += text
+            if item["type"] == "function_call":
+                messages[-1]["tool_calls"].append(
+                    _call(item["call_id"], item["name"], item["arguments"])
+                )
+    return messages
+
+
+def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
+    for number, turn in enumerate(turns):
+        _require(turn["role"] == ("user", "assistant")[number % 2], "roles do not alternate")
+        texts, calls = [], list[Json]()
+        hosted = [b for b in turn["content"] if b["type"].endswith(("_tool_use", "_tool_result"))]
+        begun, ended = ({b[key] for b in hosted if key in b} for key in ("id", "tool_use_id"))
+        _require(begun == ended, "a server tool's call and result are not paired")
+        for block in turn["content"]:
+            _require(not calls or block["type"] == "tool_use", "something follows a call")
+            if block["type"] == "text":
+                _require(block["text"].strip(), "a text block is empty")
+                texts.append(block["text"])
+            elif block["type"] == "thinking":
+                _require(block["signature"], "thinking is not signed")
+            elif block["type"] == "tool_use":
+                calls.append(_call(block["id"], block["name"], json.dumps(block["input"])))
+            elif block["type"] == "tool_result":
+                _require(not texts, "text comes before a result")
+                yield {
+                    "role": "tool",
+                    "tool_call_id": block["tool_use_id"],
+                    "content": block["content"],
+                }
+        if turn["role"] == "assistant":
+            yield {"role": "assistant", "content": "".join(texts), "tool_calls": calls}
+        else:
+            yield from ({"role": "user", "content": text} for text in texts)

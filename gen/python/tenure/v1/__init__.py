@@ -50,6 +50,7 @@ from .message_pb2 import FINISH_CONTENT_FILTER as FINISH_CONTENT_FILTER
 from .message_pb2 import FINISH_ERROR as FINISH_ERROR
 from .message_pb2 import FINISH_INTERRUPTED as FINISH_INTERRUPTED
 from .message_pb2 import FINISH_ABANDONED as FINISH_ABANDONED
+from .message_pb2 import FINISH_PAUSED as FINISH_PAUSED
 from .message_pb2 import ToolState as ToolState
 from .message_pb2 import TOOL_STATE_UNSPECIFIED as TOOL_STATE_UNSPECIFIED
 from .message_pb2 import TOOL_STATE_PENDING as TOOL_STATE_PENDING

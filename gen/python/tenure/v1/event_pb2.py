@@ -28,7 +28,7 @@ from tenure.v1 import message_pb2 as tenure_dot_v1_dot_message__pb2
 from tenure.v1 import session_pb2 as tenure_dot_v1_dot_session__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tenure/v1/event.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\x1a\x17tenure/v1/message.proto\x1a\x17tenure/v1/session.proto\"\xe8\t\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0b\n\x03seq\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x05 \x01(\t\x12\x34\n\x0fsession_created\x18\x06 \x01(\x0b\x32\x19.tenure.v1.SessionCreatedH\x00\x12\x32\n\x0estatus_changed\x18\x07 \x01(\x0b\x32\x18.tenure.v1.StatusChangedH\x00\x12\x32\n\x0einput_admitted\x18\x08 \x01(\x0b\x32\x18.tenure.v1.InputAdmittedH\x00\x12\x32\n\x0einput_promoted\x18\t \x01(\x0b\x32\x18.tenure.v1.InputPromotedH\x00\x12.\n\x0cturn_started\x18\n \x01(\x0b\x32\x16.tenure.v1.TurnStartedH\x00\x12.\n\x0c\x61nswer_ended\x18\x0b \x01(\x0b\x32\x16.tenure.v1.AnswerEndedH\x00\x12.\n\x0ctool_started\x18\x0c \x01(\x0b\x32\x16.tenure.v1.ToolStartedH\x00\x12*\n\ntool_ended\x18\r \x01(\x0b\x32\x14.tenure.v1.ToolEndedH\x00\x12:\n\x12\x61pproval_requested\x18\x0e \x01(\x0b\x32\x1c.tenure.v1.ApprovalRequestedH\x00\x12\x38\n\x11\x61pproval_answered\x18\x0f \x01(\x0b\x32\x1b.tenure.v1.ApprovalAnsweredH\x00\x12<\n\x13interrupt_requested\x18\x10 \x01(\x0b\x32\x1d.tenure.v1.InterruptRequestedH\x00\x12\x36\n\x10resume_requested\x18\x11 \x01(\x0b\x32\x1a.tenure.v1.ResumeRequestedH\x00\x12\x34\n\x0fsynthetic_added\x18\x12 \x01(\x0b\x32\x19.tenure.v1.SyntheticAddedH\x00\x12\x32\n\x0emodel_switched\x18\x13 \x01(\x0b\x32\x18.tenure.v1.ModelSwitchedH\x00\x12>\n\x14\x63ompaction_requested\x18\x14 \x01(\x0b\x32\x1e.tenure.v1.CompactionRequestedH\x00\x12:\n\x12\x63ompaction_started\x18\x15 \x01(\x0b\x32\x1c.tenure.v1.CompactionStartedH\x00\x12\x36\n\x10\x63ompaction_ended\x18\x16 \x01(\x0b\x32\x1a.tenure.v1.CompactionEndedH\x00\x12\x38\n\x11\x63ompaction_failed\x18\x17 \x01(\x0b\x32\x1b.tenure.v1.CompactionFailedH\x00\x12\x34\n\x0f\x63ontext_started\x18\x18 \x01(\x0b\x32\x19.tenure.v1.ContextStartedH\x00\x12\x34\n\x0f\x63ontext_updated\x18\x19 \x01(\x0b\x32\x19.tenure.v1.ContextUpdatedH\x00\x12\x30\n\rcontext_reset\x18\x1a \x01(\x0b\x32\x17.tenure.v1.ContextResetH\x00\x42\x06\n\x04\x62ody\"\x89\x01\n\x0eSessionCreated\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x31\n\ncompaction\x18\x05 \x01(\x0b\x32\x1d.tenure.v1.CompactionSettings\"v\n\rStatusChanged\x12!\n\x06status\x18\x01 \x01(\x0e\x32\x11.tenure.v1.Status\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1f\n\x05retry\x18\x03 \x01(\x0b\x32\x10.tenure.v1.Retry\">\n\rInputAdmitted\x12\x1f\n\x05input\x18\x01 \x01(\x0b\x32\x10.tenure.v1.Input\x12\x0c\n\x04wake\x18\x02 \x01(\x08\"!\n\rInputPromoted\x12\x10\n\x08input_id\x18\x01 \x01(\t\"c\n\x0bTurnStarted\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x12\n\nsetup_hash\x18\x05 \x01(\x0c\"\xa8\x01\n\x0cRequestSetup\x12\x10\n\x08protocol\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12(\n\x05tools\x18\x04 \x03(\x0b\x32\x19.tenure.v1.ToolDefinition\x12\x19\n\x11max_output_tokens\x18\x05 \x01(\x05\x12\x18\n\x10max_output_field\x18\x06 \x01(\t\"G\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"\xe1\x01\n\x0b\x41nswerEnded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1f\n\x05retry\x18\x06 \x01(\x0b\x32\x10.tenure.v1.Retry\x12\x16\n\x0elearnt_context\x18\x07 \x01(\x03\"\x1e\n\x0bToolStarted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"C\n\tToolEnded\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.tenure.v1.ToolResult\":\n\x11\x41pprovalRequested\x12%\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x13.tenure.v1.Approval\"I\n\x10\x41pprovalAnswered\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x10\n\x08\x61pproved\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x14\n\x12InterruptRequested\"\x11\n\x0fResumeRequested\"2\n\x0eSyntheticAdded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"2\n\rModelSwitched\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\x15\n\x13\x43ompactionRequested\"T\n\x11\x43ompactionStarted\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x1b.tenure.v1.CompactionReason\"\x99\x01\n\x0f\x43ompactionEnded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x30\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x1c.tenure.v1.CompactionMessage\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tenure.v1.Usage\x12\x1f\n\x05\x63\x61rry\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Carry\"\xf5\x02\n\x05\x43\x61rry\x12\x11\n\tinbox_ids\x18\x01 \x03(\t\x12$\n\nlast_input\x18\x02 \x01(\x0b\x32\x10.tenure.v1.Input\x12\x14\n\x0c\x61uto_approve\x18\x03 \x01(\x08\x12\x0c\n\x04step\x18\x04 \x01(\x05\x12\x11\n\tturn_owed\x18\x05 \x01(\x08\x12-\n\rfailed_answer\x18\x06 \x01(\x0b\x32\x16.tenure.v1.AnswerEnded\x12\x11\n\toverflows\x18\x07 \x01(\x05\x12=\n\x0flearnt_contexts\x18\x08 \x03(\x0b\x32$.tenure.v1.Carry.LearntContextsEntry\x12\x1f\n\x05\x65poch\x18\t \x01(\x0b\x32\x10.tenure.v1.Epoch\x12#\n\x07updates\x18\n \x03(\x0b\x32\x12.tenure.v1.Message\x1a\x35\n\x13LearntContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"}\n\x10\x43ompactionFailed\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x11\n\tabandoned\x18\x03 \x01(\x08\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\"A\n\x05\x45poch\x12\x10\n\x08\x62\x61seline\x18\x01 \x01(\t\x12\x10\n\x08snapshot\x18\x02 \x01(\x0c\x12\x14\n\x0c\x62\x61seline_seq\x18\x03 \x01(\x03\"{\n\x0f\x43ontextSnapshot\x12\x38\n\x07\x64igests\x18\x01 \x03(\x0b\x32\'.tenure.v1.ContextSnapshot.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\x0e\x43ontextStarted\x12\x1f\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x10.tenure.v1.Epoch\"D\n\x0e\x43ontextUpdated\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x10\n\x08snapshot\x18\x03 \x01(\x0c\"\x0e\n\x0c\x43ontextReset*o\n\x10\x43ompactionReason\x12!\n\x1d\x43OMPACTION_REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x43OMPACTION_REASON_AUTO\x10\x01\x12\x1c\n\x18\x43OMPACTION_REASON_MANUAL\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tenure/v1/event.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\x1a\x17tenure/v1/message.proto\x1a\x17tenure/v1/session.proto\"\xe8\t\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0b\n\x03seq\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x05 \x01(\t\x12\x34\n\x0fsession_created\x18\x06 \x01(\x0b\x32\x19.tenure.v1.SessionCreatedH\x00\x12\x32\n\x0estatus_changed\x18\x07 \x01(\x0b\x32\x18.tenure.v1.StatusChangedH\x00\x12\x32\n\x0einput_admitted\x18\x08 \x01(\x0b\x32\x18.tenure.v1.InputAdmittedH\x00\x12\x32\n\x0einput_promoted\x18\t \x01(\x0b\x32\x18.tenure.v1.InputPromotedH\x00\x12.\n\x0cturn_started\x18\n \x01(\x0b\x32\x16.tenure.v1.TurnStartedH\x00\x12.\n\x0c\x61nswer_ended\x18\x0b \x01(\x0b\x32\x16.tenure.v1.AnswerEndedH\x00\x12.\n\x0ctool_started\x18\x0c \x01(\x0b\x32\x16.tenure.v1.ToolStartedH\x00\x12*\n\ntool_ended\x18\r \x01(\x0b\x32\x14.tenure.v1.ToolEndedH\x00\x12:\n\x12\x61pproval_requested\x18\x0e \x01(\x0b\x32\x1c.tenure.v1.ApprovalRequestedH\x00\x12\x38\n\x11\x61pproval_answered\x18\x0f \x01(\x0b\x32\x1b.tenure.v1.ApprovalAnsweredH\x00\x12<\n\x13interrupt_requested\x18\x10 \x01(\x0b\x32\x1d.tenure.v1.InterruptRequestedH\x00\x12\x36\n\x10resume_requested\x18\x11 \x01(\x0b\x32\x1a.tenure.v1.ResumeRequestedH\x00\x12\x34\n\x0fsynthetic_added\x18\x12 \x01(\x0b\x32\x19.tenure.v1.SyntheticAddedH\x00\x12\x32\n\x0emodel_switched\x18\x13 \x01(\x0b\x32\x18.tenure.v1.ModelSwitchedH\x00\x12>\n\x14\x63ompaction_requested\x18\x14 \x01(\x0b\x32\x1e.tenure.v1.CompactionRequestedH\x00\x12:\n\x12\x63ompaction_started\x18\x15 \x01(\x0b\x32\x1c.tenure.v1.CompactionStartedH\x00\x12\x36\n\x10\x63ompaction_ended\x18\x16 \x01(\x0b\x32\x1a.tenure.v1.CompactionEndedH\x00\x12\x38\n\x11\x63ompaction_failed\x18\x17 \x01(\x0b\x32\x1b.tenure.v1.CompactionFailedH\x00\x12\x34\n\x0f\x63ontext_started\x18\x18 \x01(\x0b\x32\x19.tenure.v1.ContextStartedH\x00\x12\x34\n\x0f\x63ontext_updated\x18\x19 \x01(\x0b\x32\x19.tenure.v1.ContextUpdatedH\x00\x12\x30\n\rcontext_reset\x18\x1a \x01(\x0b\x32\x17.tenure.v1.ContextResetH\x00\x42\x06\n\x04\x62ody\"\x89\x01\n\x0eSessionCreated\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x31\n\ncompaction\x18\x05 \x01(\x0b\x32\x1d.tenure.v1.CompactionSettings\"v\n\rStatusChanged\x12!\n\x06status\x18\x01 \x01(\x0e\x32\x11.tenure.v1.Status\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1f\n\x05retry\x18\x03 \x01(\x0b\x32\x10.tenure.v1.Retry\">\n\rInputAdmitted\x12\x1f\n\x05input\x18\x01 \x01(\x0b\x32\x10.tenure.v1.Input\x12\x0c\n\x04wake\x18\x02 \x01(\x08\"!\n\rInputPromoted\x12\x10\n\x08input_id\x18\x01 \x01(\t\"c\n\x0bTurnStarted\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x04 \x01(\x05\x12\x12\n\nsetup_hash\x18\x05 \x01(\x0c\"\xee\x01\n\x0cRequestSetup\x12\x10\n\x08protocol\x18\x01 \x01(\t\x12\x10\n\x08model_id\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12(\n\x05tools\x18\x04 \x03(\x0b\x32\x19.tenure.v1.ToolDefinition\x12\x19\n\x11max_output_tokens\x18\x05 \x01(\x05\x12\x18\n\x10max_output_field\x18\x06 \x01(\t\x12\x16\n\x0etools_disabled\x18\x07 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\x08 \x01(\t\x12\x12\n\nextra_body\x18\t \x01(\t\"G\n\x0eToolDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"\xfc\x01\n\x0b\x41nswerEnded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1f\n\x05retry\x18\x06 \x01(\x0b\x32\x10.tenure.v1.Retry\x12\x16\n\x0elearnt_context\x18\x07 \x01(\x03\x12\x19\n\x11reasoning_refused\x18\x08 \x01(\x08\"\x1e\n\x0bToolStarted\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\"C\n\tToolEnded\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12%\n\x06result\x18\x02 \x01(\x0b\x32\x15.tenure.v1.ToolResult\":\n\x11\x41pprovalRequested\x12%\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x13.tenure.v1.Approval\"I\n\x10\x41pprovalAnswered\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x10\n\x08\x61pproved\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x14\n\x12InterruptRequested\"\x11\n\x0fResumeRequested\"2\n\x0eSyntheticAdded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"2\n\rModelSwitched\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\x15\n\x13\x43ompactionRequested\"T\n\x11\x43ompactionStarted\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x1b.tenure.v1.CompactionReason\"\x99\x01\n\x0f\x43ompactionEnded\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x30\n\ncheckpoint\x18\x02 \x01(\x0b\x32\x1c.tenure.v1.CompactionMessage\x12\x1f\n\x05usage\x18\x03 \x01(\x0b\x32\x10.tenure.v1.Usage\x12\x1f\n\x05\x63\x61rry\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Carry\"\xf5\x02\n\x05\x43\x61rry\x12\x11\n\tinbox_ids\x18\x01 \x03(\t\x12$\n\nlast_input\x18\x02 \x01(\x0b\x32\x10.tenure.v1.Input\x12\x14\n\x0c\x61uto_approve\x18\x03 \x01(\x08\x12\x0c\n\x04step\x18\x04 \x01(\x05\x12\x11\n\tturn_owed\x18\x05 \x01(\x08\x12-\n\rfailed_answer\x18\x06 \x01(\x0b\x32\x16.tenure.v1.AnswerEnded\x12\x11\n\toverflows\x18\x07 \x01(\x05\x12=\n\x0flearnt_contexts\x18\x08 \x03(\x0b\x32$.tenure.v1.Carry.LearntContextsEntry\x12\x1f\n\x05\x65poch\x18\t \x01(\x0b\x32\x10.tenure.v1.Epoch\x12#\n\x07updates\x18\n \x03(\x0b\x32\x12.tenure.v1.Message\x1a\x35\n\x13LearntContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"}\n\x10\x43ompactionFailed\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x11\n\tabandoned\x18\x03 \x01(\x08\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\"A\n\x05\x45poch\x12\x10\n\x08\x62\x61seline\x18\x01 \x01(\t\x12\x10\n\x08snapshot\x18\x02 \x01(\x0c\x12\x14\n\x0c\x62\x61seline_seq\x18\x03 \x01(\x03\"{\n\x0f\x43ontextSnapshot\x12\x38\n\x07\x64igests\x18\x01 \x03(\x0b\x32\'.tenure.v1.ContextSnapshot.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\x0e\x43ontextStarted\x12\x1f\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x10.tenure.v1.Epoch\"D\n\x0e\x43ontextUpdated\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x10\n\x08snapshot\x18\x03 \x01(\x0c\"\x0e\n\x0c\x43ontextReset*o\n\x10\x43ompactionReason\x12!\n\x1d\x43OMPACTION_REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x43OMPACTION_REASON_AUTO\x10\x01\x12\x1c\n\x18\x43OMPACTION_REASON_MANUAL\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,8 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CARRY_LEARNTCONTEXTSENTRY']._serialized_options = b'8\001'
   _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._loaded_options = None
   _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._serialized_options = b'8\001'
-  _globals['_COMPACTIONREASON']._serialized_start=3811
-  _globals['_COMPACTIONREASON']._serialized_end=3922
+  _globals['_COMPACTIONREASON']._serialized_start=3908
+  _globals['_COMPACTIONREASON']._serialized_end=4019
   _globals['_EVENT']._serialized_start=143
   _globals['_EVENT']._serialized_end=1399
   _globals['_SESSIONCREATED']._serialized_start=1402
@@ -54,49 +54,49 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TURNSTARTED']._serialized_start=1760
   _globals['_TURNSTARTED']._serialized_end=1859
   _globals['_REQUESTSETUP']._serialized_start=1862
-  _globals['_REQUESTSETUP']._serialized_end=2030
-  _globals['_TOOLDEFINITION']._serialized_start=2032
-  _globals['_TOOLDEFINITION']._serialized_end=2103
-  _globals['_ANSWERENDED']._serialized_start=2106
-  _globals['_ANSWERENDED']._serialized_end=2331
-  _globals['_TOOLSTARTED']._serialized_start=2333
-  _globals['_TOOLSTARTED']._serialized_end=2363
-  _globals['_TOOLENDED']._serialized_start=2365
-  _globals['_TOOLENDED']._serialized_end=2432
-  _globals['_APPROVALREQUESTED']._serialized_start=2434
-  _globals['_APPROVALREQUESTED']._serialized_end=2492
-  _globals['_APPROVALANSWERED']._serialized_start=2494
-  _globals['_APPROVALANSWERED']._serialized_end=2567
-  _globals['_INTERRUPTREQUESTED']._serialized_start=2569
-  _globals['_INTERRUPTREQUESTED']._serialized_end=2589
-  _globals['_RESUMEREQUESTED']._serialized_start=2591
-  _globals['_RESUMEREQUESTED']._serialized_end=2608
-  _globals['_SYNTHETICADDED']._serialized_start=2610
-  _globals['_SYNTHETICADDED']._serialized_end=2660
-  _globals['_MODELSWITCHED']._serialized_start=2662
-  _globals['_MODELSWITCHED']._serialized_end=2712
-  _globals['_COMPACTIONREQUESTED']._serialized_start=2714
-  _globals['_COMPACTIONREQUESTED']._serialized_end=2735
-  _globals['_COMPACTIONSTARTED']._serialized_start=2737
-  _globals['_COMPACTIONSTARTED']._serialized_end=2821
-  _globals['_COMPACTIONENDED']._serialized_start=2824
-  _globals['_COMPACTIONENDED']._serialized_end=2977
-  _globals['_CARRY']._serialized_start=2980
-  _globals['_CARRY']._serialized_end=3353
-  _globals['_CARRY_LEARNTCONTEXTSENTRY']._serialized_start=3300
-  _globals['_CARRY_LEARNTCONTEXTSENTRY']._serialized_end=3353
-  _globals['_COMPACTIONFAILED']._serialized_start=3355
-  _globals['_COMPACTIONFAILED']._serialized_end=3480
-  _globals['_EPOCH']._serialized_start=3482
-  _globals['_EPOCH']._serialized_end=3547
-  _globals['_CONTEXTSNAPSHOT']._serialized_start=3549
-  _globals['_CONTEXTSNAPSHOT']._serialized_end=3672
-  _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._serialized_start=3626
-  _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._serialized_end=3672
-  _globals['_CONTEXTSTARTED']._serialized_start=3674
-  _globals['_CONTEXTSTARTED']._serialized_end=3723
-  _globals['_CONTEXTUPDATED']._serialized_start=3725
-  _globals['_CONTEXTUPDATED']._serialized_end=3793
-  _globals['_CONTEXTRESET']._serialized_start=3795
-  _globals['_CONTEXTRESET']._serialized_end=3809
+  _globals['_REQUESTSETUP']._serialized_end=2100
+  _globals['_TOOLDEFINITION']._serialized_start=2102
+  _globals['_TOOLDEFINITION']._serialized_end=2173
+  _globals['_ANSWERENDED']._serialized_start=2176
+  _globals['_ANSWERENDED']._serialized_end=2428
+  _globals['_TOOLSTARTED']._serialized_start=2430
+  _globals['_TOOLSTARTED']._serialized_end=2460
+  _globals['_TOOLENDED']._serialized_start=2462
+  _globals['_TOOLENDED']._serialized_end=2529
+  _globals['_APPROVALREQUESTED']._serialized_start=2531
+  _globals['_APPROVALREQUESTED']._serialized_end=2589
+  _globals['_APPROVALANSWERED']._serialized_start=2591
+  _globals['_APPROVALANSWERED']._serialized_end=2664
+  _globals['_INTERRUPTREQUESTED']._serialized_start=2666
+  _globals['_INTERRUPTREQUESTED']._serialized_end=2686
+  _globals['_RESUMEREQUESTED']._serialized_start=2688
+  _globals['_RESUMEREQUESTED']._serialized_end=2705
+  _globals['_SYNTHETICADDED']._serialized_start=2707
+  _globals['_SYNTHETICADDED']._serialized_end=2757
+  _globals['_MODELSWITCHED']._serialized_start=2759
+  _globals['_MODELSWITCHED']._serialized_end=2809
+  _globals['_COMPACTIONREQUESTED']._serialized_start=2811
+  _globals['_COMPACTIONREQUESTED']._serialized_end=2832
+  _globals['_COMPACTIONSTARTED']._serialized_start=2834
+  _globals['_COMPACTIONSTARTED']._serialized_end=2918
+  _globals['_COMPACTIONENDED']._serialized_start=2921
+  _globals['_COMPACTIONENDED']._serialized_end=3074
+  _globals['_CARRY']._serialized_start=3077
+  _globals['_CARRY']._serialized_end=3450
+  _globals['_CARRY_LEARNTCONTEXTSENTRY']._serialized_start=3397
+  _globals['_CARRY_LEARNTCONTEXTSENTRY']._serialized_end=3450
+  _globals['_COMPACTIONFAILED']._serialized_start=3452
+  _globals['_COMPACTIONFAILED']._serialized_end=3577
+  _globals['_EPOCH']._serialized_start=3579
+  _globals['_EPOCH']._serialized_end=3644
+  _globals['_CONTEXTSNAPSHOT']._serialized_start=3646
+  _globals['_CONTEXTSNAPSHOT']._serialized_end=3769
+  _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._serialized_start=3723
+  _globals['_CONTEXTSNAPSHOT_DIGESTSENTRY']._serialized_end=3769
+  _globals['_CONTEXTSTARTED']._serialized_start=3771
+  _globals['_CONTEXTSTARTED']._serialized_end=3820
+  _globals['_CONTEXTUPDATED']._serialized_start=3822
+  _globals['_CONTEXTUPDATED']._serialized_end=3890
+  _globals['_CONTEXTRESET']._serialized_start=3892
+  _globals['_CONTEXTRESET']._serialized_end=3906
 # @@protoc_insertion_point(module_scope)

@@ -332,6 +332,9 @@ class RequestSetup(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_OUTPUT_FIELD_FIELD_NUMBER: _builtins.int
+    TOOLS_DISABLED_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    EXTRA_BODY_FIELD_NUMBER: _builtins.int
     protocol: _builtins.str
     model_id: _builtins.str
     """The provider's name for the model."""
@@ -340,6 +343,11 @@ class RequestSetup(_message.Message):
     """0: the provider's default."""
     max_output_field: _builtins.str
     """The request field that carries `max_output_tokens`."""
+    tools_disabled: _builtins.bool
+    """The tools may not be called, as in the turn at the step limit."""
+    reasoning_effort: _builtins.str
+    extra_body: _builtins.str
+    """A JSON object of further fields for the body."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolDefinition]: ...
     def __init__(
@@ -351,10 +359,13 @@ class RequestSetup(_message.Message):
         tools: _abc.Iterable[Global___ToolDefinition] | None = ...,
         max_output_tokens: _builtins.int = ...,
         max_output_field: _builtins.str = ...,
+        tools_disabled: _builtins.bool = ...,
+        reasoning_effort: _builtins.str = ...,
+        extra_body: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_output_field", b"max_output_field", "max_output_tokens", b"max_output_tokens", "model_id", b"model_id", "protocol", b"protocol", "system_prompt", b"system_prompt", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extra_body", b"extra_body", "max_output_field", b"max_output_field", "max_output_tokens", b"max_output_tokens", "model_id", b"model_id", "protocol", b"protocol", "reasoning_effort", b"reasoning_effort", "system_prompt", b"system_prompt", "tools", b"tools", "tools_disabled", b"tools_disabled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,10 +412,13 @@ class AnswerEnded(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
     LEARNT_CONTEXT_FIELD_NUMBER: _builtins.int
+    REASONING_REFUSED_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     finish: _message_pb2.Finish.ValueType
     learnt_context: _builtins.int
     """Set if the request was refused as too long: the window, in tokens, that this suggests."""
+    reasoning_refused: _builtins.bool
+    """The provider refused signed reasoning. Later requests leave out all that came before."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Part]: ...
     @_builtins.property
@@ -425,10 +439,11 @@ class AnswerEnded(_message.Message):
         error: _error_pb2.Failure | None = ...,
         retry: _session_pb2.Retry | None = ...,
         learnt_context: _builtins.int = ...,
+        reasoning_refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "message_id", b"message_id", "parts", b"parts", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

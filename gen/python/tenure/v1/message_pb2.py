@@ -26,17 +26,17 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tenure.v1 import error_pb2 as tenure_dot_v1_dot_error__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tenure/v1/message.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\"\x82\x03\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04user\x18\x04 \x01(\x0b\x32\x16.tenure.v1.UserMessageH\x00\x12\x30\n\tassistant\x18\x05 \x01(\x0b\x32\x1b.tenure.v1.AssistantMessageH\x00\x12\x30\n\tsynthetic\x18\x06 \x01(\x0b\x32\x1b.tenure.v1.SyntheticMessageH\x00\x12\x39\n\x0emodel_switched\x18\x07 \x01(\x0b\x32\x1f.tenure.v1.ModelSwitchedMessageH\x00\x12*\n\x06system\x18\x08 \x01(\x0b\x32\x18.tenure.v1.SystemMessageH\x00\x12\x32\n\ncompaction\x18\t \x01(\x0b\x32\x1c.tenure.v1.CompactionMessageH\x00\x42\x06\n\x04\x62ody\"+\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"\x1d\n\rSystemMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"k\n\x11\x43ompactionMessage\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x0e\n\x06recent\x18\x02 \x01(\t\x12\x1e\n\x05rules\x18\x03 \x03(\x0b\x32\x0f.tenure.v1.Rule\x12\x15\n\rchanged_files\x18\x04 \x03(\t\"7\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12\x11\n\tin_recent\x18\x03 \x01(\x08\" \n\x10SyntheticMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"%\n\x14ModelSwitchedMessage\x12\r\n\x05model\x18\x01 \x01(\t\"\xa8\x01\n\x10\x41ssistantMessage\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\"s\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12#\n\x04tool\x18\x03 \x01(\x0b\x32\x13.tenure.v1.ToolCallH\x00\x12\x19\n\x11provider_metadata\x18\x04 \x01(\tB\x06\n\x04\x62ody\"\x98\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bprovider_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.tenure.v1.ToolState\x12%\n\x06result\x18\x06 \x01(\x0b\x32\x15.tenure.v1.ToolResult\"T\n\nToolResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x0b\x66ull_output\x18\x03 \x01(\x0b\x32\x12.tenure.v1.Content\"+\n\x07\x43ontent\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"i\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x15\n\routput_tokens\x18\x02 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x03*\xb6\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x15\n\x11\x46INISH_TOOL_CALLS\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_CONTENT_FILTER\x10\x04\x12\x10\n\x0c\x46INISH_ERROR\x10\x05\x12\x16\n\x12\x46INISH_INTERRUPTED\x10\x06\x12\x14\n\x10\x46INISH_ABANDONED\x10\x07*\x87\x01\n\tToolState\x12\x1a\n\x16TOOL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TOOL_STATE_PENDING\x10\x01\x12\x16\n\x12TOOL_STATE_RUNNING\x10\x02\x12\x18\n\x14TOOL_STATE_COMPLETED\x10\x03\x12\x14\n\x10TOOL_STATE_ERROR\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tenure/v1/message.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\"\x82\x03\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04user\x18\x04 \x01(\x0b\x32\x16.tenure.v1.UserMessageH\x00\x12\x30\n\tassistant\x18\x05 \x01(\x0b\x32\x1b.tenure.v1.AssistantMessageH\x00\x12\x30\n\tsynthetic\x18\x06 \x01(\x0b\x32\x1b.tenure.v1.SyntheticMessageH\x00\x12\x39\n\x0emodel_switched\x18\x07 \x01(\x0b\x32\x1f.tenure.v1.ModelSwitchedMessageH\x00\x12*\n\x06system\x18\x08 \x01(\x0b\x32\x18.tenure.v1.SystemMessageH\x00\x12\x32\n\ncompaction\x18\t \x01(\x0b\x32\x1c.tenure.v1.CompactionMessageH\x00\x42\x06\n\x04\x62ody\"+\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"\x1d\n\rSystemMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"k\n\x11\x43ompactionMessage\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x0e\n\x06recent\x18\x02 \x01(\t\x12\x1e\n\x05rules\x18\x03 \x03(\x0b\x32\x0f.tenure.v1.Rule\x12\x15\n\rchanged_files\x18\x04 \x03(\t\"7\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12\x11\n\tin_recent\x18\x03 \x01(\x08\" \n\x10SyntheticMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"%\n\x14ModelSwitchedMessage\x12\r\n\x05model\x18\x01 \x01(\t\"\xa8\x01\n\x10\x41ssistantMessage\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\"\x8a\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12#\n\x04tool\x18\x03 \x01(\x0b\x32\x13.tenure.v1.ToolCallH\x00\x12\x15\n\x0bhosted_tool\x18\x05 \x01(\tH\x00\x12\x19\n\x11provider_metadata\x18\x04 \x01(\tB\x06\n\x04\x62ody\"\x98\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bprovider_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.tenure.v1.ToolState\x12%\n\x06result\x18\x06 \x01(\x0b\x32\x15.tenure.v1.ToolResult\"T\n\nToolResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x0b\x66ull_output\x18\x03 \x01(\x0b\x32\x12.tenure.v1.Content\"+\n\x07\x43ontent\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"i\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x15\n\routput_tokens\x18\x02 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x03*\xc9\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x15\n\x11\x46INISH_TOOL_CALLS\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_CONTENT_FILTER\x10\x04\x12\x10\n\x0c\x46INISH_ERROR\x10\x05\x12\x16\n\x12\x46INISH_INTERRUPTED\x10\x06\x12\x14\n\x10\x46INISH_ABANDONED\x10\x07\x12\x11\n\rFINISH_PAUSED\x10\x08*\x87\x01\n\tToolState\x12\x1a\n\x16TOOL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TOOL_STATE_PENDING\x10\x01\x12\x16\n\x12TOOL_STATE_RUNNING\x10\x02\x12\x18\n\x14TOOL_STATE_COMPLETED\x10\x03\x12\x14\n\x10TOOL_STATE_ERROR\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tenure.v1.message_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISH']._serialized_start=1480
-  _globals['_FINISH']._serialized_end=1662
-  _globals['_TOOLSTATE']._serialized_start=1665
-  _globals['_TOOLSTATE']._serialized_end=1800
+  _globals['_FINISH']._serialized_start=1504
+  _globals['_FINISH']._serialized_end=1705
+  _globals['_TOOLSTATE']._serialized_start=1708
+  _globals['_TOOLSTATE']._serialized_end=1843
   _globals['_MESSAGE']._serialized_start=95
   _globals['_MESSAGE']._serialized_end=481
   _globals['_USERMESSAGE']._serialized_start=483
@@ -53,14 +53,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSWITCHEDMESSAGE']._serialized_end=796
   _globals['_ASSISTANTMESSAGE']._serialized_start=799
   _globals['_ASSISTANTMESSAGE']._serialized_end=967
-  _globals['_PART']._serialized_start=969
-  _globals['_PART']._serialized_end=1084
-  _globals['_TOOLCALL']._serialized_start=1087
-  _globals['_TOOLCALL']._serialized_end=1239
-  _globals['_TOOLRESULT']._serialized_start=1241
-  _globals['_TOOLRESULT']._serialized_end=1325
-  _globals['_CONTENT']._serialized_start=1327
-  _globals['_CONTENT']._serialized_end=1370
-  _globals['_USAGE']._serialized_start=1372
-  _globals['_USAGE']._serialized_end=1477
+  _globals['_PART']._serialized_start=970
+  _globals['_PART']._serialized_end=1108
+  _globals['_TOOLCALL']._serialized_start=1111
+  _globals['_TOOLCALL']._serialized_end=1263
+  _globals['_TOOLRESULT']._serialized_start=1265
+  _globals['_TOOLRESULT']._serialized_end=1349
+  _globals['_CONTENT']._serialized_start=1351
+  _globals['_CONTENT']._serialized_end=1394
+  _globals['_USAGE']._serialized_start=1396
+  _globals['_USAGE']._serialized_end=1501
 # @@protoc_insertion_point(module_scope)

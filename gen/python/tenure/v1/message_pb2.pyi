@@ -39,6 +39,8 @@ class _FinishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Finish.ValueTy
     """The user interrupted. Text that had arrived is kept."""
     FINISH_ABANDONED: _Finish.ValueType  # 7
     """The runner went away. Deltas of this answer are not part of the history: discard them."""
+    FINISH_PAUSED: _Finish.ValueType  # 8
+    """The provider paused its own tools' work. Another turn follows."""
 
 class Finish(_Finish, metaclass=_FinishEnumTypeWrapper):
     """How an answer ended."""
@@ -55,6 +57,8 @@ FINISH_INTERRUPTED: Finish.ValueType  # 6
 """The user interrupted. Text that had arrived is kept."""
 FINISH_ABANDONED: Finish.ValueType  # 7
 """The runner went away. Deltas of this answer are not part of the history: discard them."""
+FINISH_PAUSED: Finish.ValueType  # 8
+"""The provider paused its own tools' work. Another turn follows."""
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 class _ToolState:
@@ -334,9 +338,12 @@ class Part(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_FIELD_NUMBER: _builtins.int
+    HOSTED_TOOL_FIELD_NUMBER: _builtins.int
     PROVIDER_METADATA_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     reasoning: _builtins.str
+    hosted_tool: _builtins.str
+    """The name of a tool that the provider ran, or of its result. The metadata has the rest."""
     provider_metadata: _builtins.str
     """A JSON object of what the provider wants back with this block, such as a signature."""
     @_builtins.property
@@ -347,13 +354,14 @@ class Part(_message.Message):
         text: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         tool: Global___ToolCall | None = ...,
+        hosted_tool: _builtins.str = ...,
         provider_metadata: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "reasoning", b"reasoning", "text", b"text", "tool", b"tool"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hosted_tool", b"hosted_tool", "reasoning", b"reasoning", "text", b"text", "tool", b"tool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "provider_metadata", b"provider_metadata", "reasoning", b"reasoning", "text", b"text", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "hosted_tool", b"hosted_tool", "provider_metadata", b"provider_metadata", "reasoning", b"reasoning", "text", b"text", "tool", b"tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["text", "reasoning", "tool"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["text", "reasoning", "tool", "hosted_tool"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -62,6 +62,8 @@ def _texts(message: pb.Message) -> Iterator[str]:
     yield message.user.text or message.synthetic.text or message.system.text
     for part in message.assistant.parts:
         yield part.text or part.reasoning or part.tool.name + part.tool.arguments
+        if part.HasField("hosted_tool"):
+            yield part.provider_metadata
     yield from _results(message.assistant)
 
 

@@ -118,7 +118,7 @@ def _record(event: pb.Event) -> Record | None:
             texts = [
                 part.text or part.reasoning or f"{part.tool.name}({part.tool.arguments})"
                 for part in event.answer_ended.parts
-                if part.tool.name != Recall.tool_name
+                if part.tool.name != Recall.tool_name and not part.HasField("hosted_tool")
             ]
             return Record(event.seq, "assistant", "\n".join(texts))
         case "tool_ended":
