@@ -35,7 +35,8 @@ create index session_recent_in_directory on session (project, md5(directory), ti
 create index session_owed on session (workspace, wake_attempts, time_updated) where turn_owed;
 create index session_rewoken on session (wake_attempts) where wake_attempts > 1;
 
--- `data` is an `Event` message without the fields that have columns.
+-- `data` is an `Event` message without the fields that have columns. One of a few kilobytes takes
+-- less room and time in its row than compressed and moved out of it.
 create table session_event (
     seq        bigint not null,
     time       timestamptz not null default now(),
@@ -45,7 +46,7 @@ create table session_event (
     trace_id   bytea,
     data       bytea not null,
     primary key (session_id, seq)
-);
+) with (toast_tuple_target = 4080);
 
 -- Bytes that events refer to by their SHA-256. Uncompressed, so that a slice is cheap to read.
 create table session_content (

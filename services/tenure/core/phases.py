@@ -39,7 +39,11 @@ RULES: dict[Phase, Rule] = {
 # The commit that enters one of these also releases the lease.
 FINAL = frozenset(phase for phase, rule in RULES.items() if not rule.leads_to)
 # An execution that is lost in one of these leaves a recovery row.
-RECOVERED = frozenset({pb.PHASE_READY, pb.PHASE_UNKNOWN, pb.PHASE_CONTINUE})
+RECOVERED = frozenset(
+    phase
+    for phase, rule in RULES.items()
+    if rule.succession not in (Succession.RELEASE, Succession.CLEAN_UP)
+)
 
 NAMES = {phase: pb.Phase.Name(phase).removeprefix("PHASE_").lower() for phase in RULES}
 

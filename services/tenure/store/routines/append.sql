@@ -11,7 +11,7 @@
 -- Events and contents give their bytes as a `start` and a `size` in `payload`.
 create or replace function tenure_append(commits jsonb, payload bytea, patient boolean)
 returns table (outcome text, final_seq bigint, commit_time timestamptz)
-language plpgsql set enable_seqscan = off as $$
+language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     c record;
     s record;

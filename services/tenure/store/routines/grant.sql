@@ -2,7 +2,7 @@
 -- What is passed over stays marked for the next scan.
 create or replace function tenure_grant(plan jsonb, lease_ms integer)
 returns setof session_lease
-language plpgsql set enable_seqscan = off as $$
+language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     granted text[];
 begin
