@@ -13,7 +13,7 @@ from tenure.cli.stack import control
 from tenure.cli.stack.state import State, log_folder
 from tenure.cli.terminal import out, out_table, say
 
-PASSWORD = re.compile(r"(?<=:)[^:/]*(?=@)|(?<=password=)[^&\s]*")
+PASSWORD = re.compile(r"(://[^:/@]*:).*(?=@)|(password ?= ?)(?:'[^']*'|[^&\s]*)")
 
 
 @click.command()
@@ -54,7 +54,7 @@ def status(as_json: bool) -> None:
 def _show(state: State) -> None:
     rows = [[s.role, s.id, str(s.pid), s.address or "starting"] for s in state.services]
     out_table(["ROLE", "ID", "PID", "ADDRESS"], rows)
-    say(f"database: {PASSWORD.sub('***', state.database_url)}")
+    say("database: " + PASSWORD.sub(r"\1\2***", state.database_url))
 
 
 @click.command()

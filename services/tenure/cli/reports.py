@@ -15,33 +15,30 @@ from tenure.core.summary import status_name
 from tenure.core.text import one_line
 
 LISTED = 100
+HEADER = ["ID", "STATUS", "UPDATED", "TITLE"]
 
 
 @click.command()
-@click.option("--all", "everything", is_flag=True, help=f"Not only the latest {LISTED}.")
+@click.option("--all", "everything", is_flag=True, help=f"In a terminal, more than {LISTED}.")
 @json_option
 @with_client
 async def ls(client: Client, everything: bool, as_json: bool) -> None:
     """List sessions, the last updated first."""
-    rows, listed = [], 0
+    for_a_person = sys.stdout.isatty() and not as_json
+    rows: list[list[str]] = []
     async for session in client.sessions():
-        if listed == LISTED and not everything:
-            say(f"these are the latest {LISTED}; --all lists the rest")
-            break
-        listed += 1
+        row = [session.id, status_name(session.status), _local(session.update_time), session.title]
         if as_json:
             out_json(session)
+        elif not for_a_person:
+            out_table(HEADER, [row])
+        elif everything or len(rows) < LISTED:
+            rows.append(row)
         else:
-            rows.append(
-                [
-                    session.id,
-                    status_name(session.status),
-                    _local(session.update_time),
-                    session.title,
-                ]
-            )
-    if not as_json:
-        out_table(["ID", "STATUS", "UPDATED", "TITLE"], rows)
+            say(f"these are the latest {LISTED}; --all lists the rest")
+            break
+    if for_a_person:
+        out_table(HEADER, rows)
 
 
 @click.command()

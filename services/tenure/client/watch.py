@@ -54,10 +54,8 @@ class Spelling:
             self.restart()
         text, reasoning = delta.text, delta.reasoning
         if self._text_again or self._reasoning_again:
-            delta.text, delta.reasoning = (
-                text[self._text_again :],
-                reasoning[self._reasoning_again :],
-            )
+            delta.text = text[self._text_again :]
+            delta.reasoning = reasoning[self._reasoning_again :]
             self._text_again = max(0, self._text_again - len(text))
             self._reasoning_again = max(0, self._reasoning_again - len(reasoning))
             text, reasoning = delta.text, delta.reasoning

@@ -40,9 +40,8 @@ class Summarizer:
                 first = False
             except Overflow:
                 passes.put_back(part + SEPARATOR)
-                request_tokens = (
-                    min(request_tokens, count_tokens(summary_prompt(part, prior))) * 2 // 3
-                )
+                refused_tokens = count_tokens(summary_prompt(part, prior))
+                request_tokens = min(request_tokens, refused_tokens) * 2 // 3
                 self._output_tokens = min(self._output_tokens, request_tokens // 4)
             except WindowTooSmall:
                 raise ModelError("the window is too small for a summary's request") from None

@@ -95,9 +95,9 @@ class Follower:
         reasoning: bytes | bytearray,
     ) -> int:
         """Add what is still unsent of an answer, and return its size."""
-        _, text_sent, reasoning_sent = (
-            self._spelled if self._spelled[0] == message_id else ("", 0, 0)
-        )
+        if self._spelled[0] != message_id:
+            self._spelled = (message_id, 0, 0)
+        _, text_sent, reasoning_sent = self._spelled
         text, reasoning = text[text_sent:], reasoning[reasoning_sent:]
         if not (text or reasoning):
             return 0

@@ -195,10 +195,8 @@ class SessionService:
                 setup = self._premises.agent_of(session).setup(session, history)
                 budget, meter = setup.counted_budget(), Meter(count_tokens)
                 response.tokens = meter.estimate(history, setup.model.name, budget)
-                response.context_tokens, response.threshold_tokens = (
-                    budget.context,
-                    budget.threshold,
-                )
+                response.context_tokens = budget.context
+                response.threshold_tokens = budget.threshold
         page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
         response.messages.extend(page)
         response.next_page_token = encode_token(

@@ -51,9 +51,8 @@ class Child:
         self.popen.returncode, self.record = status, None
         self.popen.stdout.close()
         now = time.monotonic()
-        self._pause_s = (
-            0 if now - self.start_at > STEADY_S else min(2 * self._pause_s or 0.1, STEADY_S)
-        )
+        longer_s = min(2 * self._pause_s or 0.1, STEADY_S)
+        self._pause_s = 0 if now - self.start_at > STEADY_S else longer_s
         self.start_at = now + self._pause_s
 
     def send(self, signum: signal.Signals) -> None:

@@ -22,8 +22,9 @@ class Encoder:
         request, list_key = self.head(setup, system, session_id)
         extra = json.loads(setup.extra_body or "{}")
         # Tools that the provider runs itself come beside ours. Other fields override ours.
-        if tools := request.pop("tools", []) + extra.pop("tools", []):
-            request["tools"] = tools
+        ours, theirs = request.pop("tools", []), extra.pop("tools", [])
+        if ours:
+            request["tools"] = ours + theirs
         first = request.pop(list_key)
         fields = {key: value for key, value in (request | extra).items() if key != list_key}
         self._body = bytearray(orjson.dumps(fields | {list_key: first}).removesuffix(b"]}"))

@@ -43,9 +43,7 @@ class Glob(PathTool):
             wanted = pathspec.PathSpec.from_lines("gitignore", (_rooted(p, root) for p in patterns))
         except (ValueError, bracex.ExpansionLimitException) as error:
             raise ToolError(f"the pattern is not valid: {error}") from None
-        found = (
-            path for path in _walk(scope) if wanted.match_file(_valid(path.removeprefix(root)))
-        )
+        found = (p for p in _walk(scope) if wanted.match_file(_valid(p.removeprefix(root))))
         return _report((_shown(path, scope) for path in found), "No files match.")
 
 
