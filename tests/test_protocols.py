@@ -238,3 +238,15 @@ def test_streams_that_end_badly(protocol, event, kind, transient):
     with pytest.raises(ModelError) as error:
         decode(sse(event), protocol=protocol)
     assert (type(error.value), error.value.transient) == (kind, transient)
+
+
+def test_a_responses_call_without_an_index_is_one_call():
+    item = {"type": "function_call", "call_id": "fc_1", "name": "read"}
+    stream = sse(
+        {"type": "response.output_item.added", "item": item},
+        {"type": "response.function_call_arguments.delta", "item_id": "fc_1", "delta": "{}"},
+        {"type": "response.output_item.done", "item": item | {"arguments": "{}"}},
+        {"type": "response.completed", "response": {}},
+    )
+    [part] = decode(stream, protocol="responses").parts(with_calls=True)
+    assert (part.tool.provider_id, part.tool.name, part.tool.arguments) == ("fc_1", "read", "{}")

@@ -44,6 +44,9 @@ CODES = {
 # Without our details, these come from the connection. A write to a broken one gives INTERNAL.
 BROKEN_CALL = {Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.INTERNAL}
 
+# For calls that nobody waits on, and that may begin just after their channel has closed.
+UNDELIVERED = (grpc.aio.AioRpcError, grpc.aio.UsageError)
+
 CHANNEL_OPTIONS = [
     # A runner has one second to find another ownership replica.
     ("grpc.initial_reconnect_backoff_ms", 100),

@@ -12,7 +12,7 @@ import grpc
 
 from tenure import v1 as pb
 from tenure.concurrency import Bell
-from tenure.rpc import Metadata
+from tenure.rpc import UNDELIVERED, Metadata
 from tenure.v1.ownership_service_pb2_grpc import OwnershipServiceStub
 
 HEARTBEAT_S = 1
@@ -62,7 +62,7 @@ class OwnershipLink:
         # A draining runner must not be given what it has just handed over.
         owner_id = "" if self.draining else self.owner_id
         request = pb.AcquireRequest(owner_id=owner_id, session_ids=session_ids)
-        with suppress(grpc.aio.AioRpcError):  # The sessions stay marked, and the scan finds them.
+        with suppress(*UNDELIVERED):  # The sessions stay marked, and the scan finds them.
             call = self._stub.Acquire(request, metadata=self._credentials, timeout=CALL_TIMEOUT_S)
             return list((await call).leases)
         return []

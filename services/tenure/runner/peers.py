@@ -4,12 +4,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-import grpc
-
 from tenure import v1 as pb
 from tenure.concurrency import Background
 from tenure.follows import FollowStream
-from tenure.rpc import Metadata, open_channel
+from tenure.rpc import UNDELIVERED, Metadata, open_channel
 from tenure.v1.runner_service_pb2_grpc import RunnerServiceStub
 
 RUN_TIMEOUT_S = 2
@@ -32,7 +30,7 @@ class Peer:
             recovery_input_id=lease.recovery_input_id,
             background=True,
         )
-        with suppress(grpc.aio.AioRpcError):  # The ownership service's scan tells the owner too.
+        with suppress(*UNDELIVERED):  # The ownership service's scan tells the owner too.
             await self._stub.Run(request, metadata=self._credentials, timeout=RUN_TIMEOUT_S)
 
     async def _open_relay(

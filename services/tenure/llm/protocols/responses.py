@@ -107,8 +107,11 @@ class Decoder(base.Decoder):
         return True
 
     def _block(self, event: Json, kind: Kind) -> Block:
-        # llama.cpp names an item only by its id.
-        key = event.get("output_index", event.get("item_id") or event.get("item", {}).get("id"))
+        # llama.cpp names an item only by its id, and a call by its call's.
+        item = event.get("item", {})
+        key = event.get(
+            "output_index", event.get("item_id") or item.get("id") or item.get("call_id")
+        )
         if (kind, key) not in self._blocks:
             self._blocks[kind, key] = self._draft.open(kind)
         return self._blocks[kind, key]
