@@ -43,8 +43,9 @@ def rpc(cluster, service_token):
             token = cluster.token if service is SESSION_SERVICE else service_token
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()
         async with grpc.aio.insecure_channel(host.address) as channel:
-            responses = channel.stream_stream(f"/{service.full_name}/{name}")(
-                iter([request]), metadata=bearer(token) if token else ()
+            # One batch: grpc.aio hides the status of a call that is refused before a later write.
+            responses = channel.unary_stream(f"/{service.full_name}/{name}")(
+                request, metadata=bearer(token) if token else ()
             )
             [response] = [response async for response in responses]
         return GetMessageClass(method.output_type).FromString(response)
