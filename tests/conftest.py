@@ -45,6 +45,8 @@ def cluster(postgres, _model, tmp_path_factory):
         [providers.scripted.models.medium]
         context = 32000
         output = 2000
+        [providers.scripted.models.priced]
+        price = {{ input = 1, output = 2 }}
         [providers.impatient]
         base_url = "{_model.url}"
         max_attempts = 2
@@ -63,6 +65,13 @@ def cluster(postgres, _model, tmp_path_factory):
         body.max_tokens = 77
         [agents.default]
         max_steps = 40
+        [agents.reader]
+        prompt = "Only read."
+        model = "scripted/reading"
+        permissions.deny = ["bash", "write"]
+        [agents.ruled.permissions]
+        allow = ["bash(echo *)", "edit(src/*)"]
+        deny = ["bash(rm *)", "read(private)"]
         [database]
         pool_size = 2
     """

@@ -91,6 +91,11 @@ async def test_health_needs_no_token(cluster):
 async def test_another_projects_session_does_not_exist(rpc, cluster, chat):
     token = cluster.mint(Role.CLIENT, "other")
     required = {"Prompt": {"text": "x"}, "ReplyApproval": {"approval_id": "x"}}
+    required |= {
+        "CancelInput": {"input_id": "x"},
+        "SubmitToolResult": {"call_id": "x"},
+        "Shell": {"command": "x"},
+    }
     for method in SESSION_SERVICE.methods:
         if "session_id" in method.input_type.fields_by_name and method.name != "CreateSession":
             call = rpc(method.name, token, session_id=chat.id, **required.get(method.name, {}))

@@ -7,6 +7,7 @@ import pytest
 
 from tenure.cli.stack.ports import free_addresses
 from tenure.testing import Call, Gate, Refusal, Reply
+from tests.support.chat import PNG
 from tests.support.prose import english
 from tests.support.shell import Shell
 
@@ -156,3 +157,41 @@ def test_pin_compact_and_the_window(tenure, model):
     assert "nothing to compact" in tenure.refuses("compact", "full", code=1)
     tenure("run", "and now?", "--session", "full")
     assert "never push" in model.requests[-1].texts("user")[0]
+
+
+def test_a_session_with_files_an_agent_and_a_budget(tenure, model, directory):
+    (directory / "a.png").write_bytes(PNG)
+    (directory / "a.zip").write_bytes(b"PK\xff")
+    model.script("rich", "seen", "again")
+    start = ["run", "look", "--session", "rich", "--model", "scripted/priced"]
+    assert "a.zip is not a PNG" in tenure.refuses(*start, "--file", "a.zip")
+    assert "No such file" in tenure.refuses(*start, "--file", "b.png")
+    assert "no agent 'x'" in tenure.refuses(*start, "--agent", "x")
+    tenure(*start, "--file", "a.png", "--agent", "reader", "--max-tokens", "10")
+    assert model.requests[0].files == [("image/png", PNG)]
+    assert re.search(
+        r"agent +reader.*cost +\$0.0.*budget +10 tokens", tenure("show", "rich").stdout, re.S
+    )
+    assert "budget of 10 tokens" in tenure(*start, "--id", "over", code=1).stderr
+    tenure("cancel", "rich", "over")
+    assert tenure(*start, "--max-tokens", "0").stdout == "again\n"
+    assert tenure("explain", "rich", "--turn", "1").stdout == model.requests[0].raw.decode() + "\n"
+
+
+def test_shell_revert_and_fork(tenure, model, directory):
+    model.script("back", Reply(calls=[Call("write", path="a", content="text")]), "written")
+    tenure("run", "go", "--session", "back", "--id", "first", "--yes")
+    assert tenure("shell", "back", "cat a; false", code=1).stdout == "text\n"
+    assert tenure("revert", "back").stdout == "removed a\n"
+    assert tenure("fork", "back", "--at", "first", "--as", "forth").stdout == "forth\n"
+    assert "turn_started" not in tenure("log", "forth").stdout
+
+
+def test_a_terminal_shows_what_a_subagent_would_write(tenure, model):
+    write = Reply(calls=[Call("write", path="f", content="new line")])
+    model.script("boss", Reply(calls=[Call("task", agent="default", prompt="write")]), "bye")
+    model.script(None, write, write, "written")
+    with tenure.in_terminal("run", "go", "--session", "boss") as terminal:
+        assert "+ new line" in terminal.expect("Allow it?")
+        terminal.type("a")
+        assert "Allow it?" not in terminal.expect("bye")

@@ -342,7 +342,7 @@ async def test_a_prepared_summary_commits_with_no_request_and_keeps_what_came_si
     assert all(text in inside("recent-context", checkpoint) for text in since)
     started, ended = [e for e in await chat.events() if "compaction" in e.WhichOneof("body")]
     assert started.time == ended.time
-    assert ended.compaction_ended.usage.input_tokens > 10_000
+    assert (await chat.events("summary_prepared"))[0].usage.input_tokens > 10_000
 
 
 async def test_a_turn_that_does_not_fit_waits_for_the_prepared_summary_and_adds_to_it(new_chat):

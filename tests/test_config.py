@@ -43,7 +43,7 @@ def test_a_byte_order_mark_and_any_line_end_are_read_alike(path, mark, line_end)
         32000,
         5,
     )
-    assert config.agents.default.prompt == "Two\nlines"
+    assert config.agents["default"].prompt == "Two\nlines"
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ async def test_cache_hints_keys_and_a_models_own_settings(chat, client):
     body = anthropic.body
     assert body["cache_control"] == body["system"][0]["cache_control"] == {"type": "ephemeral"}
     assert (body["max_tokens"], body["output_config"]) == (77, {"effort": "high"})
-    assert [tool["name"] for tool in body["tools"]][-2:] == ["skill", "web_search"]
+    assert [tool["name"] for tool in body["tools"]][-2:] == ["task", "web_search"]
     assert body["messages"][-1]["content"][0]["is_error"] is True
 
 
@@ -207,7 +207,9 @@ def test_anthropics_usage_adds_the_cache_and_its_deltas_overwrite():
         ),
         protocol="anthropic",
     )
-    assert draft.usage == pb.Usage(input_tokens=123, output_tokens=9, cache_read_tokens=100)
+    assert draft.usage == pb.Usage(
+        input_tokens=123, output_tokens=9, cache_read_tokens=100, cache_write_tokens=20
+    )
     assert draft.finish == pb.FINISH_LENGTH
     assert [part.provider_metadata for part in draft.parts(with_calls=True)] == [
         '{"redacted": "sealed"}'

@@ -26,13 +26,20 @@ create table session (
     input_tokens      bigint not null default 0,
     output_tokens     bigint not null default 0,
     cache_read_tokens bigint not null default 0,
+    cache_write_tokens bigint not null default 0,
     reasoning_tokens  bigint not null default 0,
+    cost_usd          float8 not null default 0,
+    parent_id         text collate "C",
+    -- Its parent or its subagents may not have heard of its last change. Runners scan for this.
+    family_news       boolean not null default false,
     time_created      timestamptz not null default now(),
     time_updated      timestamptz not null default now()
 ) with (fillfactor = 70);
 create index session_recent on session (project, time_updated, id);
 create index session_recent_in_directory on session (project, md5(directory), time_updated, id);
 create index session_owed on session (workspace, wake_attempts, time_updated) where turn_owed;
+create index session_children on session (parent_id) where parent_id is not null;
+create index session_family_news on session (workspace, time_updated) where family_news;
 create index session_rewoken on session (wake_attempts) where wake_attempts > 1;
 
 -- `data` is an `Event` message without the fields that have columns. One of a few kilobytes takes
@@ -62,7 +69,9 @@ create table session_input (
     id           text collate "C" not null,
     delivery     text not null check (delivery in ('steer', 'queue')),
     admitted_seq bigint not null,
+    -- The event by which it left the inbox: its promotion or, if `cancelled`, that.
     promoted_seq bigint,
+    cancelled    boolean not null default false,
     -- The input asked for a run, and neither its promotion, an interrupt nor a failure has come.
     wake_pending boolean not null default false,
     primary key (session_id, id)
@@ -112,7 +121,7 @@ create table session_prepared_summary (
     -- While preparing: who is, and until when others wait for that.
     preparer_id    text not null,
     expires_at     timestamptz not null,
-    -- When ready: a `CompactionEnded` with the summary of the messages up to `cut_seq`.
+    -- When ready: the summary of the messages up to `cut_seq`, as UTF-8.
     cut_seq        bigint,
     data           bytea
 );

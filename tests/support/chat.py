@@ -6,6 +6,7 @@ from tenure import v1 as pb
 from tenure.testing import Reply
 from tests.support.prose import english
 
+PNG, PDF = b"\x89PNG\r\n\x1a\npixels", b"%PDF-1.7 pages"
 FIRST, SECOND = "## Objective\n- the first summary", "## Objective\n- the second summary"
 
 

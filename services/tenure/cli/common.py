@@ -8,6 +8,8 @@ from typing import Concatenate, ParamSpec
 import click
 
 from tenure import v1 as pb
+from tenure.cli.describe import describe_status
+from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
 from tenure.rpc import CODES, Code
 
@@ -16,6 +18,7 @@ P = ParamSpec("P")
 FAILED, BAD_USAGE, WAITING = 1, 2, 3
 # A server that does not answer a first call in this time is reported, not waited for.
 FIRST_CALL_PATIENCE_S = 5
+FOLLOW_PATIENCE_S = 60
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print protobuf JSON, a line each."
@@ -47,3 +50,18 @@ def with_client(
         raise click.exceptions.Exit(asyncio.run(connected()) or 0)
 
     return run
+
+
+def report(session: pb.Session, as_json: bool = False) -> None:
+    if as_json:
+        out_json(session)
+    elif session.status == pb.STATUS_WAITING:
+        for approval in session.approvals:
+            say(f"{approval.tool} needs approval: {approval.subject}", "yellow")
+        if session.approvals:
+            say(f"waiting: answer with `tenure approve {session.id}` or `tenure deny {session.id}`")
+        for call in session.pending_calls:
+            if not call.child_id:
+                say(f"waiting for a client's result of {call.tool}, call {call.id}", "yellow")
+    else:
+        say(describe_status(session), "red" if session.status == pb.STATUS_FAILED else None)

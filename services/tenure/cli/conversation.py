@@ -48,7 +48,7 @@ class Conversation:
             self._session = session = await self._client.get_session(self._session.id)
             if session.status in ACTIVE or session.last_seq > seq:
                 continue
-            if session.status != pb.STATUS_WAITING:
+            if not session.approvals:
                 return
             if self._approve_all:  # An earlier input, without --yes, has left it waiting.
                 await self._answer(session.approvals[0], "y")
@@ -58,17 +58,27 @@ class Conversation:
                 return
 
     async def _ask(self, approval: pb.Approval) -> None:
+        await self._look_up_call(approval)
         self._transcript.show_approval(approval)
         line = "\n"
         while line and not line.strip():
-            say("Allow it? [y]es, [n]o, or say why not: ", "yellow", end="")
+            say("Allow it? [y]es, [a]lways, [n]o, or say why not: ", "yellow", end="")
             line = await _read_line()
         await self._answer(approval, line.strip())
 
+    async def _look_up_call(self, approval: pb.Approval) -> None:
+        """What a subagent would write is in its own log, and the person must see it."""
+        while child_id := approval.child_id:
+            below = (await self._client.get_session(child_id)).approvals
+            approval = next((each for each in below if each.id == approval.id), pb.Approval())
+            if not approval.child_id:
+                for message in (await self._client.context(child_id)).messages[-2:]:
+                    self._transcript.know_calls(message.assistant.parts)
+
     async def _answer(self, approval: pb.Approval, answer: str) -> None:
         try:
-            if answer.lower() in ("y", "yes"):
-                await self._client.approve(self._session.id, approval.id)
+            if (always := answer.lower() in ("a", "always")) or answer.lower() in ("y", "yes"):
+                await self._client.approve(self._session.id, approval.id, always=always)
             else:
                 reason = "" if answer.lower() in ("n", "no") else answer
                 await self._client.deny(self._session.id, approval.id, reason)

@@ -19,7 +19,11 @@ def arguments_of(call: pb.ToolCall) -> dict[str, str]:
 
 def describe_call(call: pb.ToolCall) -> str:
     arguments = arguments_of(call)
-    main = [arguments[key] for key in ("command", "pattern", "path") if key in arguments]
+    main = [
+        arguments[key]
+        for key in ("command", "pattern", "path", "agent", "prompt")
+        if key in arguments
+    ]
     return one_line(f"{call.name} {' '.join(main) or call.arguments}", WIDTH)
 
 
@@ -44,9 +48,8 @@ def describe_event(event: pb.Event) -> str:
             return event.input_promoted.input_id
         case "turn_started":
             turn = event.turn_started
-            return f"{turn.model}, step {turn.step}" + f", attempt {turn.attempt}" * (
-                turn.attempt > 1
-            )
+            retry = f", attempt {turn.attempt}" if turn.attempt > 1 else ""
+            return f"{turn.message_id} {turn.model}, step {turn.step}{retry}"
         case "answer_ended":
             return _describe_answer(event.answer_ended)
         case "tool_started":
@@ -55,7 +58,22 @@ def describe_event(event: pb.Event) -> str:
             result = event.tool_ended.result
             stored = f" [{result.full_output.hash}]" if result.HasField("full_output") else ""
             start = one_line(result.error or result.output, WIDTH)
-            return f"{event.tool_ended.call_id} {start}{stored}"
+            count = len(event.tool_ended.changes)
+            changed = f" [files changed: {count}]" if count else ""
+            return f"{event.tool_ended.call_id} {start}{stored}{changed}"
+        case "tool_delegated":
+            call = event.tool_delegated.call
+            return f"{call.id} {call.tool} to {call.child_id or 'a client'}"
+        case "child_changed":
+            news = event.child_changed
+            state = "ended" if news.ended else f"has {len(news.approvals)} open approvals"
+            return f"{news.session_id} {state}"
+        case "input_cancelled":
+            return event.input_cancelled.input_id
+        case "agent_switched":
+            return event.agent_switched.agent
+        case "session_forked":
+            return f"from {event.session_forked.source_id}"
         case "approval_requested":
             approval = event.approval_requested.approval
             return f"{approval.id} {approval.tool} {one_line(approval.subject, WIDTH)}"

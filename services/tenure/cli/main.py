@@ -13,8 +13,20 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # Loaded on demand: most commands never need the services, which take a second to import.
 MODULES = {
-    "sessions": ["run", "wait", "watch", "interrupt", "resume", "approve", "deny", "compact", "rm"],
-    "reports": ["ls", "show", "log", "output"],
+    "prompting": ["run"],
+    "sessions": [
+        "wait",
+        "watch",
+        "interrupt",
+        "resume",
+        "approve",
+        "deny",
+        "cancel",
+        "compact",
+        "rm",
+    ],
+    "branching": ["fork", "revert", "shell"],
+    "reports": ["ls", "show", "log", "output", "explain"],
     "local": ["up", "down", "status", "logs"],
     "deploy": ["serve", "migrate", "token"],
     "demo": ["demo"],

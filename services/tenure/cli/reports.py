@@ -1,5 +1,6 @@
 """Commands that only read."""
 
+import json
 import sys
 from datetime import UTC
 
@@ -46,7 +47,7 @@ async def ls(client: Client, everything: bool, as_json: bool) -> None:
 @json_option
 @with_client
 async def show(client: Client, session_id: str, as_json: bool) -> None:
-    """Show a session's status, usage, window, inbox and open approvals."""
+    """Show a session's status, usage, cost, window, inbox and open approvals."""
     session = await client.get_session(session_id)
     if as_json:
         out_json(session)
@@ -59,17 +60,28 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("status", describe_status(session)),
         ("directory", session.directory),
         ("model", session.model or "the configured one"),
+        ("agent", session.agent),
+        ("parent", session.parent.session_id),
+        ("fork of", session.forked_from),
         ("workspace", session.workspace),
         ("owner", session.owner_id),
         ("created", _local(session.create_time)),
         ("events", str(session.last_seq + 1)),
         ("window", _fullness(context)),
         ("tokens", f"{tokens_in}, {usage.output_tokens} out"),
+        ("cost", f"${usage.cost_usd:.4f}" if usage.cost_usd else ""),
+        ("budget", f"{session.budget.tokens} tokens" if session.budget.tokens else ""),
+        ("budget", f"${session.budget.cost_usd:g}" if session.budget.cost_usd else ""),
+        ("tools", ", ".join(session.client_tools)),
     ]
     facts += [
         ("inbox", f"{i.id} {one_line(i.text, WIDTH)}") async for i in client.inputs(session_id)
     ]
     facts += [("approval", f"{a.id} {a.tool}: {a.subject}") for a in session.approvals]
+    facts += [
+        ("subagent", c.child_id) if c.child_id else ("pending", f"{c.id} {c.tool}: {c.arguments}")
+        for c in session.pending_calls
+    ]
     for name, value in facts:
         if value:
             out(f"{name:<10} {visible(value)}")
@@ -102,6 +114,18 @@ async def output(client: Client, session_id: str, content_hash: str) -> None:
         return
     async for piece in client.content(session_id, content_hash):
         sys.stdout.buffer.write(piece)
+
+
+@click.command()
+@session_argument
+@click.option("--turn", type=click.IntRange(1, 2**62), metavar="N", help="Default: the last.")
+@json_option
+@with_client
+async def explain(client: Client, session_id: str, turn: int | None, as_json: bool) -> None:
+    """Print the exact body of a model request, rebuilt from the log."""
+    body = (await client.explain(session_id, turn or 0)).decode()
+    indented = sys.stdout.isatty() and not as_json
+    out(json.dumps(json.loads(body), indent=2, ensure_ascii=False) if indented else body)
 
 
 def _fullness(context: pb.GetContextResponse) -> str:

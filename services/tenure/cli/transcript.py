@@ -1,6 +1,7 @@
 """A session as it happens: the answer's text on standard output, all else on standard error."""
 
 import sys
+from collections.abc import Iterable
 
 from tenure import v1 as pb
 from tenure.cli.describe import WIDTH, arguments_of, describe_call, describe_status
@@ -34,6 +35,9 @@ class Transcript:
             self._end_text()
         say(text, colour)
 
+    def know_calls(self, parts: Iterable[pb.Part]) -> None:
+        self._calls |= {part.tool.id: part.tool for part in parts if part.HasField("tool")}
+
     def show_approval(self, approval: pb.Approval) -> None:
         """The subject is never shortened: it is what consent is given to."""
         self.note(f"{approval.tool} needs approval: {approval.subject}", "yellow")
@@ -60,8 +64,8 @@ class Transcript:
 
     def _show_event(self, event: pb.Event) -> None:
         if event.HasField("answer_ended"):
-            parts = event.answer_ended.parts
-            self._calls = {part.tool.id: part.tool for part in parts if part.HasField("tool")}
+            self._calls.clear()
+            self.know_calls(event.answer_ended.parts)
         if self._as_json:
             out_json(event)
             return
@@ -75,6 +79,11 @@ class Transcript:
                     self.note(f"→ {describe_call(call)}", "cyan")
             case "tool_ended" if event.tool_ended.result.error:
                 self.note(f"  {one_line(event.tool_ended.result.error, WIDTH)}")
+            case "tool_delegated" if event.tool_delegated.call.child_id:
+                self.note(f"  subagent {event.tool_delegated.call.child_id}")
+            case "child_changed" if self._whole:
+                for approval in event.child_changed.approvals:
+                    self.show_approval(approval)
             case "compaction_ended":
                 self.note("the history was compacted")
             case "compaction_failed":

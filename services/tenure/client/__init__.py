@@ -7,6 +7,7 @@ async with Client() as tenure:
 """
 
 from tenure.client.client import Client
+from tenure.client.tools import Tool, tool
 from tenure.core.errors import TenureError
 
-__all__ = ["Client", "TenureError"]
+__all__ = ["Client", "TenureError", "Tool", "tool"]

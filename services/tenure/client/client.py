@@ -1,60 +1,50 @@
 """`SessionService` for Python. Every call is safe to repeat, and is repeated while it must be."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
-from typing import Any, Self, TypeVar
-
-import grpc
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from typing import Any
 
 from tenure import v1 as pb
+from tenure.client.attachments import Attachable, attachments_of
+from tenure.client.connection import Connection
 from tenure.client.endpoint import find_endpoint
 from tenure.client.retries import Patience
+from tenure.client.tools import Answerer, Tool
 from tenure.client.watch import watch
-from tenure.concurrency import Background
 from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.core.ids import new_id
-from tenure.core.summary import ACTIVE
+from tenure.core.summary import ACTIVE, status_name
 from tenure.follows import FollowStream
-from tenure.rpc import Metadata, bearer, decode_error, open_channel
 from tenure.v1.session_service_pb2_grpc import SessionServiceStub
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
-
-CALL_TIMEOUT_S = 30
-_propagator = TraceContextTextMapPropagator()
+# For calls that read a whole log.
+LONG_CALL_S = 600
 
 
-class Client:
+class Client(Connection):
     """Without an address, uses `TENURE_ADDRESS` and `TENURE_TOKEN`, or else the local stack.
 
     While the service is unavailable, a call or a watch tries again for `patience_s`. Any failure
     is a `TenureError`.
+
+    `tools` are declared on each session that this client creates. Their calls are answered while
+    `run`, `follow` or `wait` follows the session.
     """
 
     def __init__(
-        self, address: str | None = None, token: str | None = None, *, patience_s: float = 30
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        tools: Iterable[Tool[..., Any]] = (),
+        patience_s: float = 30,
     ) -> None:
-        endpoint = find_endpoint(address, token)
-        self.patience_s = patience_s
-        self._address, self._credentials = endpoint.address, bearer(endpoint.token)
-        self._channel = open_channel(endpoint.address)
+        super().__init__(find_endpoint(address, token), patience_s)
         self._stub = SessionServiceStub(self._channel)
-        self._background = Background()
         self._streams: list[FollowStream] = []
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    async def aclose(self) -> None:
-        await self._background.aclose()
-        await self._channel.close()
+        self._answerer = Answerer(tools, self._submit, self._background)
 
     async def create_session(
         self,
@@ -63,20 +53,44 @@ class Client:
         session_id: str = "",
         model: str = "",
         workspace: str = "",
+        agent: str = "",
+        budget: pb.SessionBudget | None = None,
         compaction: pb.CompactionSettings | None = None,
     ) -> pb.Session:
+        declared = self._answerer.declared
         request = pb.CreateSessionRequest(
             session_id=session_id or new_id("ses"),
             directory=os.path.abspath(directory),
             model=model,
             workspace=workspace,
             compaction=compaction,
+            agent=agent,
+            budget=budget,
+            client_tools=declared if declared.tools else None,
         )
         return (await self._call(self._stub.CreateSession, request)).session
 
     async def get_session(self, session_id: str) -> pb.Session:
         request = pb.GetSessionRequest(session_id=session_id)
         return (await self._call(self._stub.GetSession, request)).session
+
+    async def set_budget(self, session_id: str, budget: pb.SessionBudget) -> pb.Session:
+        request = pb.UpdateSessionRequest(session_id=session_id, budget=budget)
+        return (await self._call(self._stub.UpdateSession, request)).session
+
+    async def declare_tools(self, session_id: str) -> pb.Session:
+        """Replace the session's client tools with this client's."""
+        request = pb.UpdateSessionRequest(
+            session_id=session_id, client_tools=self._answerer.declared
+        )
+        return (await self._call(self._stub.UpdateSession, request)).session
+
+    async def fork(self, session_id: str, *, message_id: str = "", fork_id: str = "") -> pb.Session:
+        """Copy the history, through `message_id` and the rest of its turn, to a new session."""
+        request = pb.ForkSessionRequest(
+            session_id=session_id, message_id=message_id, fork_id=fork_id or new_id("ses")
+        )
+        return (await self._call(self._stub.ForkSession, request, timeout_s=LONG_CALL_S)).session
 
     async def delete_session(self, session_id: str) -> None:
         patience = Patience(self.patience_s)
@@ -98,12 +112,15 @@ class Client:
         resume: bool = True,
         auto_approve: bool = False,
         pinned: bool = False,
+        files: Iterable[Attachable] = (),
+        agents: Iterable[str] = (),
     ) -> pb.PromptResponse:
         """Commit an input and return.
 
         `auto_approve` allows what would ask. A `pinned` input is in every request, word for word.
+        `files` are paths, URLs or `Attachment`s.
         """
-        limits.check_prompt(text)  # Past 4 MiB, gRPC would refuse it with a less helpful error.
+        limits.check_prompt(text)  # gRPC would refuse a huge one with a less helpful error.
         request = pb.PromptRequest(
             session_id=session_id,
             text=text,
@@ -112,6 +129,8 @@ class Client:
             resume=resume,
             auto_approve=auto_approve,
             pinned=pinned,
+            attachments=attachments_of(files),
+            agents=agents,
         )
         return await self._call(self._stub.Prompt, request)
 
@@ -124,6 +143,8 @@ class Client:
         queue: bool = False,
         auto_approve: bool = False,
         pinned: bool = False,
+        files: Iterable[Attachable] = (),
+        agents: Iterable[str] = (),
     ) -> AsyncGenerator[pb.Update]:
         """Prompt, and give what follows until the session is no longer busy."""
         receipt = await self.prompt(
@@ -133,6 +154,8 @@ class Client:
             queue=queue,
             auto_approve=auto_approve,
             pinned=pinned,
+            files=files,
+            agents=agents,
         )
         async with aclosing(self.follow(receipt.session, receipt.seq)) as updates:
             async for update in updates:
@@ -149,19 +172,27 @@ class Client:
         status = session.status
         # A prompt that came during an interrupt is served after it.
         passes_interrupt = session.interrupt_requested and session.wake_pending
-        if seq >= session.last_seq and status not in ACTIVE:
+        own_calls = {call.id for call in session.pending_calls if self._take_call(session.id, call)}
+        if seq >= session.last_seq and status not in ACTIVE and not own_calls:
             return
         async with aclosing(self.watch(session.id, seq)) as updates:
             async for update in updates:
                 yield update
                 if not update.HasField("event") or (event := update.event).seq < session.last_seq:
                     continue
+                if self._take_call(session.id, call := event.tool_delegated.call):
+                    own_calls.add(call.id)
+                elif own_calls and event.tool_ended.call_id in own_calls:
+                    own_calls.remove(event.tool_ended.call_id)
+                    self._answerer.end(event.tool_ended.call_id)
                 passes_interrupt &= not event.HasField("interrupt_requested")
                 if event.HasField("status_changed"):
                     status = event.status_changed.status
                     if status == pb.STATUS_INTERRUPTED and passes_interrupt:
                         status, passes_interrupt = pb.STATUS_BUSY, False
-                if status not in ACTIVE:
+                elif event.seq > session.last_seq:
+                    continue
+                if status not in ACTIVE and not (own_calls and status == pb.STATUS_WAITING):
                     return
 
     def watch(self, session_id: str, after_seq: int = -1) -> AsyncGenerator[pb.Update]:
@@ -177,10 +208,33 @@ class Client:
 
     async def wait(self, session_id: str) -> pb.Session:
         """Return the session once it is idle, waiting, interrupted or failed."""
-        while (session := await self.get_session(session_id)).status in ACTIVE:
+        while True:
+            session = await self.get_session(session_id)
+            answerable = any(map(self._answerer.can_answer, session.pending_calls))
+            if session.status not in ACTIVE and not answerable:
+                return session
             async for _ in self.follow(session):
                 pass
-        return session
+
+    async def cancel_input(self, session_id: str, input_id: str) -> pb.Session:
+        request = pb.CancelInputRequest(session_id=session_id, input_id=input_id)
+        return (await self._call(self._stub.CancelInput, request)).session
+
+    async def shell(self, session_id: str, command: str, *, timeout_s: float = 0) -> pb.ToolResult:
+        """Run a command in the session's directory, between turns. The model will see it."""
+        request = pb.ShellRequest(
+            session_id=session_id, command=command, input_id=new_id("in"), timeout_s=timeout_s
+        )
+        return await self._result_of((await self._call(self._stub.Shell, request)).receipt)
+
+    async def revert(
+        self, session_id: str, *, message_id: str = "", force: bool = False
+    ) -> pb.ToolResult:
+        """Put back the files changed since the last prompt, or from `message_id` on."""
+        request = pb.RevertFilesRequest(
+            session_id=session_id, message_id=message_id, force=force, input_id=new_id("in")
+        )
+        return await self._result_of((await self._call(self._stub.RevertFiles, request)).receipt)
 
     async def resume(self, session_id: str) -> pb.Session:
         request = pb.ResumeRequest(session_id=session_id)
@@ -190,9 +244,11 @@ class Client:
         request = pb.InterruptRequest(session_id=session_id)
         return (await self._call(self._stub.Interrupt, request)).session
 
-    async def approve(self, session_id: str, approval_id: str) -> pb.Session:
+    async def approve(
+        self, session_id: str, approval_id: str, *, always: bool = False
+    ) -> pb.Session:
         request = pb.ReplyApprovalRequest(
-            session_id=session_id, approval_id=approval_id, approved=True
+            session_id=session_id, approval_id=approval_id, approved=True, always=always
         )
         return (await self._call(self._stub.ReplyApproval, request)).session
 
@@ -201,6 +257,29 @@ class Client:
             session_id=session_id, approval_id=approval_id, reason=reason
         )
         return (await self._call(self._stub.ReplyApproval, request)).session
+
+    async def submit_result(
+        self,
+        session_id: str,
+        call_id: str,
+        output: str = "",
+        *,
+        error: str = "",
+        files: Iterable[Attachable] = (),
+    ) -> pb.Session:
+        limits.check_result(output)
+        request = pb.SubmitToolResultRequest(
+            session_id=session_id,
+            call_id=call_id,
+            output=output,
+            error=error,
+            attachments=attachments_of(files),
+        )
+        return await self._submit(request)
+
+    async def switch_agent(self, session_id: str, agent: str) -> pb.Session:
+        request = pb.SwitchAgentRequest(session_id=session_id, agent=agent)
+        return (await self._call(self._stub.SwitchAgent, request)).session
 
     async def switch_model(self, session_id: str, model: str) -> pb.Session:
         request = pb.SwitchModelRequest(session_id=session_id, model=model)
@@ -252,35 +331,37 @@ class Client:
             if request.offset >= piece.size_bytes:
                 return
 
-    async def _list(self, method: Any, request: Any, field: str) -> AsyncIterator[Any]:
+    async def explain(self, session_id: str, turn: int = 0) -> bytes:
+        """The exact body of the session's nth model request, from 1; by default, of the last."""
+        request, body = pb.ExplainTurnRequest(session_id=session_id, turn=turn), bytearray()
         while True:
-            page = await self._call(method, request)
-            for item in getattr(page, field):
-                yield item
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+            piece = await self._call(self._stub.ExplainTurn, request)
+            body += piece.data
+            request.turn, request.offset = piece.turn, len(body)
+            if len(body) >= piece.size_bytes:
+                return bytes(body)
 
-    async def _call(
-        self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
-        request: Request,
-        patience: Patience | None = None,
-    ) -> Response:
-        patience = patience or Patience(self.patience_s)
-        while True:
-            try:
-                return await method(request, metadata=self._metadata(), timeout=CALL_TIMEOUT_S)
-            except grpc.aio.AioRpcError as error:
-                await patience.pause_or_raise(decode_error(error, self._address))
+    async def _submit(self, request: pb.SubmitToolResultRequest) -> pb.Session:
+        return (await self._call(self._stub.SubmitToolResult, request)).session
+
+    def _take_call(self, session_id: str, call: pb.PendingCall) -> bool:
+        if ours := self._answerer.can_answer(call):
+            self._answerer.begin(session_id, call)
+        return ours
+
+    async def _result_of(self, receipt: pb.PromptResponse) -> pb.ToolResult:
+        session_id = receipt.session.id
+        async with aclosing(self.follow(receipt.session, receipt.seq)) as updates:
+            async for update in updates:
+                if update.event.tool_ended.call_id == receipt.input_id:
+                    return update.event.tool_ended.result
+        # Left in the inbox, it would run at a time that nobody expects.
+        session = await self.cancel_input(session_id, receipt.input_id)
+        why = session.error.message or f"the session is {status_name(session.status)}"
+        raise TenureError(session.error.reason or pb.ERROR_REASON_SESSION_BUSY, f"not run: {why}")
 
     def _open_watch(self, requests: AsyncIterator[pb.WatchRequest]) -> Any:
         return self._stub.Watch(requests, metadata=self._credentials)
-
-    def _metadata(self) -> Metadata:
-        trace_context: dict[str, str] = {}
-        _propagator.inject(trace_context)
-        return (*self._credentials, *trace_context.items())
 
 
 async def _rejoined(

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from tenure import v1 as pb
 from tenure.compaction.preparer import Preparer
-from tenure.compaction.summarizer import Summarizer, add_usage
+from tenure.compaction.summarizer import Summarizer
 from tenure.core.compaction import checkpoint as checkpoints
 from tenure.core.compaction.checkpoint import Selection
+from tenure.core.history import is_marker
 from tenure.core.ids import new_id
 from tenure.core.plan import abandon_compaction
 from tenure.faults import fault_point
@@ -53,7 +54,6 @@ class Compaction:
         started = pb.CompactionStarted(message_id=self._message_id, reason=reason)
         if prepared is None:
             return await self._summarize(started, selection, *selection.to_summarize())
-        add_usage(self._summarizer.usage, prepared.usage)
         since = [entry.text for entry in selection.head if entry.message.seq > prepared.cut_seq]
         checkpoint = self._checkpoint(
             checkpoints.cut_at(selection, prepared.cut_seq), prepared.summary
@@ -124,12 +124,19 @@ class Compaction:
                 return
 
     def _checkpoint(self, selection: Selection, summary: str) -> pb.CompactionMessage:
-        return checkpoints.make_checkpoint(selection, summary, self._job.budget, count_tokens)
+        budget = self._job.budget
+        checkpoint = checkpoints.make_checkpoint(selection, summary, budget, count_tokens)
+        refused_again = self._journal.history.overflows > 1  # The files may be the cause.
+        if checkpoint.files and (
+            refused_again or not checkpoints.leaves_room(checkpoint, budget, count_tokens)
+        ):
+            checkpoint.ClearField("files")
+        return checkpoint
 
     def _check_position(self) -> None:
         """Only clients may have written since the runner asked: they add nothing to summarize."""
         history = self._journal.history
-        said = (message for message in history.messages if not message.HasField("model_switched"))
+        said = (message for message in history.messages if not is_marker(message))
         if history.in_turn or any(message.seq > self._job.seq for message in said):
             raise Overtaken
 

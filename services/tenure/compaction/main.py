@@ -9,7 +9,7 @@ from tenure.core.ids import new_id
 from tenure.hosting.host import Host, announce_ready
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import load_vocabulary
-from tenure.store.journal import Log
+from tenure.store.log import Log
 from tenure.store.prepared import PreparedSummaries
 from tenure.store.tokens import Role
 from tenure.v1 import compaction_service_pb2
@@ -24,8 +24,9 @@ async def serve_compaction(host: Host, address: str) -> None:
         Background() as background,
         host.listen(address) as listener,
     ):
-        preparer = Preparer(PreparedSummaries(host.database), background)
-        service = CompactionService(Log(host.database), host.config, providers, preparer)
+        log = Log(host.database)
+        preparer = Preparer(PreparedSummaries(host.database), log, background)
+        service = CompactionService(log, host.config, providers, preparer)
         await listener.start({COMPACTION_SERVICE: (service, Role.SERVICE)})
         announce_ready("compaction", new_id("compaction"), listener.address)
         await host.stopping.wait()

@@ -1,4 +1,4 @@
-"""Makes summaries in the background. Nothing here touches a log or a phase."""
+"""Makes summaries in the background. That changes no phase, and adds only its usage to a log."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from opentelemetry import context as otel_context
 
+from tenure import v1 as pb
 from tenure.compaction.summarizer import Summarizer
 from tenure.concurrency import Background, first_of
 from tenure.core.compaction.checkpoint import Selection
@@ -13,7 +14,10 @@ from tenure.core.errors import TenureError
 from tenure.core.ids import new_id
 from tenure.hosting.telemetry import tracer
 from tenure.llm.errors import ModelError
+from tenure.store.append import Commit
+from tenure.store.log import Log
 from tenure.store.prepared import Basis, Prepared, PreparedSummaries
+from tenure.store.sessions import Head
 
 # If a replica dies, another takes over its summaries after this long.
 HOLD_S = 6
@@ -23,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Preparer:
-    def __init__(self, store: PreparedSummaries, background: Background) -> None:
-        self._store = store
+    def __init__(self, store: PreparedSummaries, log: Log, background: Background) -> None:
+        self._store, self._log = store, log
         self._background = background
 
     async def begin(self, basis: Basis, selection: Selection, summarizer: Summarizer) -> None:
@@ -33,7 +37,12 @@ class Preparer:
             work = self._prepare(
                 basis, preparer_id, selection, summarizer, otel_context.get_current()
             )
-            self._background.spawn(first_of(work, self._keep_hold(basis, preparer_id)))
+
+            async def prepare() -> None:
+                await first_of(work, self._keep_hold(basis, preparer_id))
+                await self._account(basis, summarizer)  # For the passes before it went stale.
+
+            self._background.spawn(prepare())
 
     async def outcome(self, basis: Basis, *, wait: bool) -> tuple[str, Prepared | None]:
         """With `wait`, never `preparing`: waiting for a summary is quicker than making another."""
@@ -54,11 +63,24 @@ class Preparer:
             try:
                 summary = await summarizer.summarize(*selection.to_summarize())
                 cut_seq = selection.head[-1].message.seq if selection.head else -1
-                prepared = Prepared(summary, summarizer.usage, cut_seq)
+                prepared = Prepared(summary, cut_seq)
             except ModelError:  # The compaction itself tries again, and records the error.
                 log.warning("could not prepare a summary for session %s", basis.session_id)
+        await self._account(basis, summarizer)
         with suppress(TenureError):
             await self._store.finish(basis, preparer_id, prepared)
+
+    async def _account(self, basis: Basis, summarizer: Summarizer) -> None:
+        usage, summarizer.usage = summarizer.usage, pb.Usage()
+
+        async def commit(head: Head) -> Commit:
+            return Commit(
+                head.session, [pb.Event(summary_prepared=pb.SummaryPrepared(usage=usage))]
+            )
+
+        if usage.ByteSize():
+            with suppress(TenureError):
+                await self._log.amend(basis.session_id, None, commit)
 
     async def _keep_hold(self, basis: Basis, preparer_id: str) -> None:
         """Returns when the summary has become stale, or another's."""

@@ -7,6 +7,7 @@ from opentelemetry import context as otel_context
 from tenure import v1 as pb
 from tenure.core.compaction.prompt import Passes, WindowTooSmall, is_shaped, summary_prompt
 from tenure.core.compaction.serialize import SEPARATOR
+from tenure.core.usage import add_usage
 from tenure.hosting.models import Model
 from tenure.llm import spans
 from tenure.llm.draft import Draft
@@ -83,8 +84,3 @@ class Summarizer:
         finally:
             spans.end_chat(span, finish, draft.usage)
             add_usage(self.usage, draft.usage)
-
-
-def add_usage(total: pb.Usage, more: pb.Usage) -> None:
-    for field, count in more.ListFields():
-        setattr(total, field.name, getattr(total, field.name) + count)

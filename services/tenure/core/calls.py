@@ -1,11 +1,19 @@
-"""Which of a turn's open tool calls start, ask or fail next."""
+"""Which of a turn's open tool calls start, ask, fail or are handed on next."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from tenure import v1 as pb
-from tenure.core import limits, notes
-from tenure.core.history import History
+from tenure.core import limits, notes, usage
+from tenure.core.history import History, grant_of
+from tenure.core.ids import new_id
+
+
+class Performer(Enum):
+    RUNNER = auto()
+    CLIENT = auto()
+    CHILD = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +25,22 @@ class Intent:
     needs_consent: bool = False
     file: str | None = None  # Calls on one file keep their order.
     refusal: str = ""  # Why it cannot run at all.
+    whole_tool: bool = False  # Consent for good is to the tool, as its subjects never recur.
+    performer: Performer = Performer.RUNNER
+
+
+@dataclass(slots=True)
+class Situation:
+    """What an execution knows that the log does not."""
+
+    running: Collection[str]  # The ids of the answer, the calls or the compaction in flight.
+    intent_of: Callable[[pb.ToolCall, bool], Intent]  # The flag: it is the user's own call.
+    max_steps: int
+    now_ms: int
+    uncommitted: Sequence[pb.Event] = ()
+    recovery_input_id: str = ""
+    draining: bool = False
+    attached: bool = True
 
 
 def call_failed(call: pb.ToolCall, error: str) -> pb.Event:
@@ -24,33 +48,31 @@ def call_failed(call: pb.ToolCall, error: str) -> pb.Event:
 
 
 def schedule(
-    history: History, running: Collection[str], intent_of: Callable[[pb.ToolCall], Intent]
+    session: pb.Session, history: History, situation: Situation
 ) -> tuple[list[pb.Event], list[pb.ToolCall]]:
     """The events to commit, and the calls to start once they are committed."""
     events: list[pb.Event] = []
     starting: list[pb.ToolCall] = []
     taken_files: set[str] = set()
+    children = len(session.children)
     for call in history.open_calls.values():
-        if len(running) + len(starting) >= limits.PARALLEL_CALLS:
+        if len(situation.running) + len(starting) >= limits.PARALLEL_CALLS:
             break
-        intent = intent_of(call)
+        intent = situation.intent_of(call, call.id == history.errand)
         in_line = intent.file in taken_files
         if intent.file:
             taken_files.add(intent.file)
-        if call.id in running:
+        if call.id in situation.running or call.id in history.delegated:
             continue
 
-        consent = history.consents.get(call.id)
-        if consent and consent.answer is None:
-            continue
-        if intent.refusal:
-            events.append(call_failed(call, intent.refusal))
-        elif consent and consent.answer and not consent.answer.approved:
-            events.append(call_failed(call, f"{notes.DENIED} {consent.answer.reason}".rstrip()))
-        # Consent holds for what the person saw: if a link has moved since, ask again.
-        elif _must_ask(history, intent) and not (consent and consent.subject == intent.subject):
-            approval = pb.Approval(id=call.id, tool=call.name, subject=intent.subject)
-            events.append(pb.Event(approval_requested=pb.ApprovalRequested(approval=approval)))
+        if (obstacle := _obstacle(call, intent, history)) is not None:
+            events += obstacle
+        elif intent.performer is Performer.CLIENT:
+            events.append(_delegated(call, None))
+        elif intent.performer is Performer.CHILD:
+            if children < limits.PARALLEL_CHILDREN:
+                children += 1
+                events.append(_delegated(call, _child(call, session, history, situation)))
         elif not in_line:
             starting.append(call)
             if not intent.read_only:
@@ -58,5 +80,49 @@ def schedule(
     return events, starting
 
 
-def _must_ask(history: History, intent: Intent) -> bool:
-    return intent.needs_consent and not history.auto_approve
+def _obstacle(call: pb.ToolCall, intent: Intent, history: History) -> list[pb.Event] | None:
+    """None if the call may go ahead. Otherwise, what is to be recorded of why not."""
+    consent = history.consents.get(call.id)
+    if intent.refusal:
+        return [call_failed(call, intent.refusal)]
+    if consent and consent.answer and not consent.answer.approved:
+        return [call_failed(call, f"{notes.DENIED} {consent.answer.reason}".rstrip())]
+    if not (consent or (intent.needs_consent and not history.auto_approve)):
+        return None
+    approval = pb.Approval(
+        id=call.id, tool=call.name, subject=intent.subject, whole_tool=intent.whole_tool
+    )
+    if grant_of(approval) in history.grants:
+        return None
+    if consent and consent.answer is None:
+        return []
+    # Consent holds for what the person saw: if a link has moved since, ask again.
+    if history.auto_approve or not intent.needs_consent or (consent and consent.asked == approval):
+        return None
+    return [pb.Event(approval_requested=pb.ApprovalRequested(approval=approval))]
+
+
+def _child(
+    call: pb.ToolCall, session: pb.Session, history: History, situation: Situation
+) -> pb.Child:
+    child = pb.Child(
+        session_id=new_id("ses"),
+        call_id=call.id,
+        auto_approve=history.auto_approve,
+        traceparent=history.last_input.traceparent,
+        model=history.last_model,
+    )
+    if session.HasField("budget"):
+        tasks = sum(each.name == call.name for each in history.open_calls.values())
+        child.budget.CopyFrom(usage.share_of(session, situation.uncommitted, tasks))
+    return child
+
+
+def _delegated(call: pb.ToolCall, child: pb.Child | None) -> pb.Event:
+    pending = pb.PendingCall(
+        id=call.id,
+        tool=call.name,
+        arguments=call.arguments or "{}",
+        child_id=child.session_id if child else "",
+    )
+    return pb.Event(tool_delegated=pb.ToolDelegated(call=pending, child=child))

@@ -1,12 +1,14 @@
 """What each call of a client adds to the log, given the session as it stands."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 
 from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError
+from tenure.core.family import unpark
 from tenure.core.ids import new_id
-from tenure.core.summary import ACTIVE, STOPPED, status_event
+from tenure.core.summary import STOPPED, status_event
 
 
 def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int) -> list[pb.Event]:
@@ -15,6 +17,9 @@ def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int
             pb.ERROR_REASON_INBOX_FULL,
             f"the inbox of {session.id} is full: it holds {limits.INBOX_INPUTS} inputs",
         )
+    if prompt.call.name == "revert" and session.status not in STOPPED:
+        message = f"session {session.id} is at work; interrupt it before you revert its files"
+        raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
     if prompt.pinned:
         _check_pinned(session.pinned_bytes + len(prompt.text.encode()), pinned_room)
     admitted = pb.Event(input_admitted=pb.InputAdmitted(input=prompt, wake=wake))
@@ -24,8 +29,17 @@ def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int
 
 
 def same_content(first: pb.Input, repeat: pb.Input) -> bool:
-    fields = attrgetter("text", "delivery", "auto_approve", "pinned")
-    return fields(first) == fields(repeat)
+    def content(given: pb.Input) -> object:
+        files = [(file.name, file.uri or file.content.hash) for file in given.files]
+        return attrgetter("text", "delivery", "auto_approve", "pinned", "call")(given), files
+
+    return content(first) == content(repeat) and list(first.agents) == list(repeat.agents)
+
+
+def cancel(waiting: pb.Input) -> pb.Event:
+    pinned_bytes = len(waiting.text.encode()) if waiting.pinned else 0
+    cancelled = pb.InputCancelled(input_id=waiting.id, pinned_bytes=pinned_bytes)
+    return pb.Event(input_cancelled=cancelled)
 
 
 def resume(session: pb.Session) -> list[pb.Event]:
@@ -33,7 +47,7 @@ def resume(session: pb.Session) -> list[pb.Event]:
     if session.status in STOPPED:
         return [requested, status_event(pb.STATUS_BUSY)]
     # Asked of a session that is about to stop, it takes effect instead.
-    return [requested] if session.interrupt_requested or session.only_compacting else []
+    return [requested] if session.interrupt_requested or session.only_errands else []
 
 
 def compact(session: pb.Session) -> list[pb.Event]:
@@ -49,14 +63,30 @@ def interrupt(session: pb.Session) -> list[pb.Event]:
     return [pb.Event(interrupt_requested=pb.InterruptRequested())]
 
 
-def answer_approval(session: pb.Session, answer: pb.ApprovalAnswered) -> list[pb.Event]:
-    if not any(approval.id == answer.approval_id for approval in session.approvals):
-        raise TenureError(
-            pb.ERROR_REASON_APPROVAL_NOT_OPEN,
-            f"session {session.id} has no open approval {answer.approval_id!r}",
-        )
-    answered = pb.Event(approval_answered=answer)
-    return [answered] if session.status in ACTIVE else [answered, status_event(pb.STATUS_BUSY)]
+def check_repeated_answer(
+    session: pb.Session, answer: pb.ApprovalAnswered, newest_first: Iterable[pb.Event]
+) -> None:
+    earlier = (event.approval_answered for event in newest_first)
+    given = next((each for each in earlier if each.approval_id == answer.approval_id), None)
+    if given is None or given.approved != answer.approved:
+        message = f"session {session.id} has no open approval {answer.approval_id!r}"
+        raise TenureError(pb.ERROR_REASON_APPROVAL_NOT_OPEN, message)
+
+
+def check_repeated_result(
+    session: pb.Session, ended: pb.ToolEnded, earlier: Iterable[pb.Event]
+) -> None:
+    if all(event.tool_ended != ended for event in earlier):
+        message = f"session {session.id} waits for no result of a call {ended.call_id!r}"
+        raise TenureError(pb.ERROR_REASON_CALL_NOT_PENDING, message)
+
+
+def switch_agent(session: pb.Session, agent: str, pinned_room: int) -> list[pb.Event]:
+    if agent == session.agent:
+        return []
+    _check_pinned(session.pinned_bytes, pinned_room)
+    switched = pb.AgentSwitched(message_id=new_id("msg"), agent=agent)
+    return [pb.Event(agent_switched=switched), *unpark(session)]  # Its rules may forbid a call.
 
 
 def switch_model(session: pb.Session, model: str, pinned_room: int) -> list[pb.Event]:

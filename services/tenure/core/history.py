@@ -1,5 +1,6 @@
 """The large fold of a log: its messages, its inbox, and whatever is open in the current turn."""
 
+import hashlib
 from copy import copy
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from tenure.core.summary import STOPPED
 class Consent:
     """What a person was asked about a call, and what they answered, if they have."""
 
-    subject: str
+    asked: pb.Approval
     answer: pb.ApprovalAnswered | None = None
 
 
@@ -49,7 +50,13 @@ class History:
         self._answer_index = 0
         self._start_changed = False
         self.open_calls: dict[str, pb.ToolCall] = {}
+        self.delegated: set[str] = set()  # Open calls that a client or a subagent has.
+        self.errand = ""  # The latest call that was the user's own.
+        self.stranded = False  # The session stopped with calls open, as a quarantine leaves them.
         self.consents: dict[str, Consent] = {}
+        self.grants: set[bytes] = set()
+        self.last_model = ""
+        self.media_from_seq: dict[str, int] = {}  # By model: it has refused what came before.
         self.failed_answer: pb.AnswerEnded | None = None
         self.reported: Reported | None = None
         self.epoch: pb.Epoch | None = None
@@ -73,11 +80,11 @@ class History:
                 turn = event.turn_started
                 self._answer_index = len(self.messages)
                 self.open_answer = self._add(turn.message_id, event)
-                self.open_answer.assistant.model = turn.model
+                self.open_answer.assistant.model = self.last_model = turn.model
                 if turn.setup_hash != self.setup_hash or self._start_changed:
                     self.signed_from_seq, self._start_changed = event.seq, False
                 self.step, self.setup_hash = turn.step, turn.setup_hash
-                self.turn_owed, self.failed_answer = True, None
+                self.turn_owed, self.failed_answer, self.stranded = True, None, False
             case "answer_ended":
                 self._end_answer(event.answer_ended)
             case "tool_started":
@@ -87,16 +94,24 @@ class History:
             case "input_admitted":
                 self.inbox[event.input_admitted.input.id] = event.input_admitted.input
             case "input_promoted":
-                self.last_input = self.inbox.pop(event.input_promoted.input_id)
-                user = self._add(self.last_input.id, event).user
-                user.text, user.pinned = self.last_input.text, self.last_input.pinned
-                self.auto_approve |= self.last_input.auto_approve
-                self.step, self.turn_owed = 0, True
+                self._promote(self.inbox.pop(event.input_promoted.input_id), event)
+            case "input_cancelled":
+                self.inbox.pop(event.input_cancelled.input_id, None)
             case "approval_requested":
                 approval = event.approval_requested.approval
-                self.consents[approval.id] = Consent(approval.subject)
+                self.consents[approval.id] = Consent(approval)
             case "approval_answered":
-                self.consents[event.approval_answered.approval_id].answer = event.approval_answered
+                answer = event.approval_answered
+                if consent := self.consents.get(answer.approval_id):  # Or it is a subagent's.
+                    consent.answer = answer
+                    if answer.always:
+                        self.grants.add(grant_of(consent.asked))
+            case "tool_delegated":
+                self.delegated.add(event.tool_delegated.call.id)
+                self.open_calls[event.tool_delegated.call.id].state = pb.TOOL_STATE_RUNNING
+            case "agent_switched":
+                change = event.agent_switched
+                self._add(change.message_id, event).agent_switched.agent = change.agent
             case "synthetic_added":
                 added = event.synthetic_added
                 self._add(added.message_id, event).synthetic.text = added.text
@@ -104,10 +119,7 @@ class History:
                 switch = event.model_switched
                 self._add(switch.message_id, event).model_switched.model = switch.model
             case "status_changed" if event.status_changed.status in STOPPED:
-                self.step, self.turn_owed, self.failed_answer = 0, False, None
-                self.auto_approve, self.overflows, self.refused_by = False, 0, ""
-                if event.status_changed.status == pb.STATUS_FAILED:
-                    self.learnt_contexts.clear()  # A wrong guess must not last for good.
+                self._stop(failed=event.status_changed.status == pb.STATUS_FAILED)
             case "compaction_requested":
                 self.request_seq = event.seq
             case "compaction_started":
@@ -143,11 +155,38 @@ class History:
             learnt_contexts=self.learnt_contexts,
             epoch=self.epoch,
             updates=[message for message in self.messages if message.HasField("system")],
+            grants=sorted(self.grants),
         )
         carry.last_input.ClearField("text")
+        carry.last_input.ClearField("files")
         if self.failed_answer:
             carry.failed_answer.ClearField("parts")
         return carry
+
+    def _promote(self, promoted: pb.Input, event: pb.Event) -> None:
+        message = self._add(promoted.id, event)
+        if promoted.HasField("call"):
+            message.shell.command = promoted.text
+            message.shell.call.CopyFrom(promoted.call)
+            message.shell.call.state = pb.TOOL_STATE_PENDING
+            self.open_calls[promoted.id] = message.shell.call
+            self.errand, self.stranded = promoted.id, False
+            return
+        user = message.user
+        user.text, user.pinned = promoted.text, promoted.pinned
+        user.files.extend(promoted.files)
+        user.agents.extend(promoted.agents)
+        self.auto_approve |= promoted.auto_approve
+        self.last_input, self.step, self.turn_owed = promoted, 0, True
+
+    def _stop(self, *, failed: bool) -> None:
+        self.step, self.turn_owed, self.failed_answer = 0, False, None
+        self.auto_approve, self.overflows, self.refused_by = False, 0, ""
+        self.stranded = bool(self.open_calls)
+        if failed:  # A wrong guess about a refusal must not last for good.
+            self.learnt_contexts.clear()
+            self._start_changed |= bool(self.media_from_seq)
+            self.media_from_seq.clear()
 
     def _check_point(self, event: pb.Event) -> None:
         ended, carry = event.compaction_ended, event.compaction_ended.carry
@@ -159,7 +198,8 @@ class History:
         self.last_input, self.auto_approve = carry.last_input, carry.auto_approve
         self.step, self.turn_owed, self.overflows = carry.step, carry.turn_owed, carry.overflows
         self.failed_answer = carry.failed_answer if carry.HasField("failed_answer") else None
-        self.learnt_contexts = dict(carry.learnt_contexts)
+        self.learnt_contexts, self.grants = dict(carry.learnt_contexts), set(carry.grants)
+        self.media_from_seq.clear()
         self.epoch = copy(carry.epoch) if carry.HasField("epoch") else None
 
     def _add(self, message_id: str, event: pb.Event) -> pb.Message:
@@ -176,8 +216,10 @@ class History:
             if not any(part.reasoning for part in ended.parts):  # It was hidden, and is not resent.
                 tokens -= ended.usage.reasoning_tokens
             self.reported = Reported(self._answer_index, answer.model, tokens)
+        if ended.media_refused:
+            self.media_from_seq[answer.model] = self.open_answer.seq
         self.open_answer = None
-        self._start_changed |= ended.reasoning_refused
+        self._start_changed |= ended.reasoning_refused or ended.media_refused
         self.refused_by = answer.model if ended.learnt_context else ""
         if self.refused_by:
             self.learnt_contexts[answer.model] = ended.learnt_context
@@ -200,12 +242,25 @@ class History:
     def _end_call(self, ended: pb.ToolEnded) -> None:
         call = self.open_calls.pop(ended.call_id)
         self.consents.pop(ended.call_id, None)
+        self.delegated.discard(ended.call_id)
         call.state = pb.TOOL_STATE_ERROR if ended.result.error else pb.TOOL_STATE_COMPLETED
         call.result.CopyFrom(ended.result)
 
 
+def grant_of(approval: pb.Approval) -> bytes:
+    subject = "" if approval.whole_tool else approval.subject
+    return hashlib.sha256(f"{approval.tool}\0{subject}".encode()).digest()[:16]
+
+
+def is_marker(message: pb.Message) -> bool:
+    return message.HasField("model_switched") or message.HasField("agent_switched")
+
+
 def is_spoken(message: pb.Message) -> bool:
-    """Whether a model sees the message. Reasoning alone is not an answer that it could be shown."""
-    if message.HasField("assistant"):
-        return any(part.text.strip() or part.HasField("tool") for part in message.assistant.parts)
-    return not message.HasField("model_switched")
+    """Whether some model would see the message. Reasoning that was cut short is not enough."""
+    if not message.HasField("assistant"):
+        return not is_marker(message)
+    parts, whole = message.assistant.parts, not message.assistant.HasField("error")
+    return any(
+        p.HasField("tool") or p.text.strip() or (whole and p.reasoning.strip()) for p in parts
+    )

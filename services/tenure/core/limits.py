@@ -1,5 +1,7 @@
 """Every stated limit. Together they keep each response below gRPC's default of 4 MiB."""
 
+from collections.abc import Sequence
+
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, bad_request
 
@@ -7,6 +9,8 @@ KIB = 1024
 MIB = 1024 * KIB
 
 PROMPT_BYTES = MIB
+COMMAND_BYTES = 64 * KIB
+MENTIONED_AGENTS = 20
 INBOX_INPUTS = 1000
 PINNED_BYTES = 16 * KIB
 INSTRUCTION_BYTES = 256 * KIB
@@ -16,6 +20,19 @@ MODEL_NAME_LENGTH = 256
 ANSWER_BYTES = 2 * MIB
 ANSWER_CALLS = 512
 PARALLEL_CALLS = 8
+PARALLEL_CHILDREN = 8
+
+ATTACHMENTS = 20
+ATTACHED_BYTES = 20 * MIB
+ATTACHED_TEXT_BYTES = MIB
+REQUEST_BYTES = 48 * MIB
+
+SNAPSHOT_FILE_BYTES = 8 * MIB
+SNAPSHOT_CALL_BYTES = 64 * MIB
+
+CLIENT_TOOLS = 128
+CLIENT_TOOL_BYTES = 256 * KIB
+TOOL_ERROR_CHARACTERS = 1000
 
 SHOWN_OUTPUT_BYTES = 50 * KIB
 SHOWN_OUTPUT_LINES = 2000
@@ -36,6 +53,17 @@ def check_prompt(text: str) -> None:
             pb.ERROR_REASON_PROMPT_TOO_LARGE,
             "the prompt is over the limit of 1 MiB; put the text in a file and name that instead",
         )
+
+
+def check_result(output: str) -> None:
+    if len(output.encode()) > ATTACHED_BYTES:
+        raise bad_request("a client tool's output is over the limit of 20 MiB")
+
+
+def check_attachments(sizes: Sequence[int]) -> None:
+    if len(sizes) > ATTACHMENTS or sum(sizes) > ATTACHED_BYTES:
+        message = "the attachments are over the limit of 20 files, and 20 MiB in all"
+        raise TenureError(pb.ERROR_REASON_ATTACHMENT_REFUSED, message)
 
 
 def pinned_room(context_tokens: int) -> int:

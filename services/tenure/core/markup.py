@@ -11,6 +11,7 @@ TAGS = (
     "user-said",
     "changed-files",
     "system-update",
+    "attachment",
 )
 LABELS = (
     "User",

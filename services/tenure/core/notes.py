@@ -1,5 +1,7 @@
 """What Tenure itself says to the model."""
 
+from tenure import v1 as pb
+
 CONTINUE = "continue"
 
 SYSTEM_PROMPT = """\
@@ -29,7 +31,12 @@ SHUT_DOWN = (
     "It may have had some of its effects."
 )
 NOT_RUN = "The session was interrupted or failed before this call ran."
+GIVEN_UP = "The session stopped before this call had a result. It may have had some of its effects."
 DENIED = "The user denied this call."
+FORBIDDEN = "The permission rules forbid this call."
+MEDIA_REFUSED = "(The provider refused this file, so you cannot see it.)"
+FILES_OF_CALLS = "The files that those calls gave:"
+AGENTS_MENTIONED = "The user mentions these agents, which the task tool runs:"
 
 COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."
 CHECKPOINT_OPENING = (
@@ -40,3 +47,8 @@ CHECKPOINT_RULES = (
     "The user's own words, oldest first. What they rule still holds, unless changed since:"
 )
 CHECKPOINT_CLOSING = "Carry on from where the recent context ends."
+
+
+def is_continuation(given: pb.Input) -> bool:
+    """Whether a recovery added the input, and not a user."""
+    return given.text == CONTINUE and given.id.startswith("continue_")

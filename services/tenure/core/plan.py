@@ -5,29 +5,17 @@ the commit is refused and the step is planned again. So each step is chosen with
 view: no steer, interrupt or late prompt can slip past one.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenure import v1 as pb
 from tenure.core import notes
-from tenure.core.calls import Intent, call_failed, schedule
+from tenure.core.calls import Situation, call_failed, schedule
 from tenure.core.history import History, is_spoken
 from tenure.core.ids import new_id
 from tenure.core.phases import Phase
-from tenure.core.summary import ACTIVE, status_event
-
-
-@dataclass(slots=True)
-class Situation:
-    """What an execution knows that the log does not."""
-
-    running: Collection[str]  # The ids of the answer, the calls or the compaction in flight.
-    intent_of: Callable[[pb.ToolCall], Intent]
-    max_steps: int
-    now_ms: int
-    recovery_input_id: str = ""
-    draining: bool = False
-    attached: bool = True
+from tenure.core.summary import owes_work, park_event, status_event
+from tenure.core.usage import exhaustion
 
 
 @dataclass(slots=True)
@@ -35,7 +23,8 @@ class Ask:
     """Begin a turn, once its context fits."""
 
     events: list[pb.Event]
-    texts: list[str]  # What those events add to the context.
+    texts: list[str]  # What those events add to the context,
+    files: list[pb.File]  # and these.
     step: int
     attempt: int
     wrap_up: bool
@@ -78,12 +67,12 @@ Step = Ask | Compact | Work | Wait | Leave
 def next_step(session: pb.Session, history: History, situation: Situation) -> Step:
     if session.interrupt_requested:
         return Wait(pb.PHASE_CANCELLING) if situation.running else clean_up(session, history)
-    if session.status not in ACTIVE:
+    if not owes_work(session):
         return Leave([])
     if not situation.running and (settling := _take_over(history, situation.recovery_input_id)):
         return settling
     if history.in_turn:
-        return _within_turn(history, situation)
+        return _within_turn(session, history, situation)
     if situation.running:
         return Wait(pb.PHASE_UNKNOWN)
     if history.failed_answer and (pause := _after_failure(session, history, situation)):
@@ -97,7 +86,7 @@ def needs_recovery(history: History, recovery_input_id: str) -> bool:
 
 def clean_up(session: pb.Session, history: History) -> Leave:
     """End an interrupt. A prompt that came after it starts the session again."""
-    events = [*_close(history, unstarted=True), status_event(pb.STATUS_INTERRUPTED)]
+    events = [*close(history, unstarted=True), status_event(pb.STATUS_INTERRUPTED)]
     if session.wake_pending:
         events.append(status_event(pb.STATUS_BUSY))
     return Leave(events, pb.PHASE_CANCELLED)
@@ -106,7 +95,7 @@ def clean_up(session: pb.Session, history: History) -> Leave:
 def fail(session: pb.Session, history: History, error: pb.Failure) -> Leave:
     if session.interrupt_requested:
         return clean_up(session, history)
-    events = _close(history, unstarted=True)
+    events = close(history, unstarted=True)
     if error.reason == pb.ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE:
         events.append(pb.Event(context_reset=pb.ContextReset()))
     return Leave([*events, status_event(pb.STATUS_FAILED, error)])
@@ -120,14 +109,16 @@ def abandon_compaction(history: History) -> list[pb.Event]:
     return [pb.Event(compaction_failed=failed)]
 
 
-def _close(history: History, *, unstarted: bool) -> list[pb.Event]:
+def close(history: History, *, unstarted: bool) -> list[pb.Event]:
     """End what is open while nothing runs. Calls that never started may be left to run."""
     events = abandon_compaction(history)
     if history.open_answer:
         ended = pb.AnswerEnded(message_id=history.open_answer.id, finish=pb.FINISH_ABANDONED)
         events.append(pb.Event(answer_ended=ended))
     for call in history.open_calls.values():
-        if call.state == pb.TOOL_STATE_RUNNING:
+        if call.id in history.delegated:  # No runner's end affects it.
+            events += [call_failed(call, notes.GIVEN_UP)] * unstarted
+        elif call.state == pb.TOOL_STATE_RUNNING:
             events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
         elif unstarted:
             events.append(call_failed(call, notes.NOT_RUN))
@@ -136,7 +127,7 @@ def _close(history: History, *, unstarted: bool) -> list[pb.Event]:
 
 def _take_over(history: History, recovery_input_id: str) -> Work | None:
     """Settle what an earlier execution left open and, in recovery, tell the model to continue."""
-    events = _close(history, unstarted=not history.turn_owed)
+    events = close(history, unstarted=history.stranded)
     calls_left = len(history.open_calls) > sum(event.HasField("tool_ended") for event in events)
     if recovery_input_id not in ("", history.last_input.id):
         if history.in_turn:
@@ -154,15 +145,15 @@ def _take_over(history: History, recovery_input_id: str) -> Work | None:
     return Work(events, pb.PHASE_UNKNOWN if calls_left else pb.PHASE_CONTINUE) if events else None
 
 
-def _within_turn(history: History, situation: Situation) -> Step:
+def _within_turn(session: pb.Session, history: History, situation: Situation) -> Step:
     if situation.draining and not situation.running:
         return Leave([])  # Calls that have not started can run anywhere.
     if history.open_answer or situation.draining or not situation.attached:
         return Wait(pb.PHASE_UNKNOWN)
-    events, calls = schedule(history, situation.running, situation.intent_of)
+    events, calls = schedule(session, history, situation)
     if events or calls:
         return Work(events, pb.PHASE_UNKNOWN, calls)
-    return Wait(pb.PHASE_UNKNOWN) if situation.running else Leave([status_event(pb.STATUS_WAITING)])
+    return Wait(pb.PHASE_UNKNOWN) if situation.running else Leave([park_event(session)])
 
 
 def _after_failure(session: pb.Session, history: History, situation: Situation) -> Step | None:
@@ -180,15 +171,22 @@ def _after_failure(session: pb.Session, history: History, situation: Situation) 
 
 
 def _between_turns(session: pb.Session, history: History, situation: Situation) -> Step:
+    if errand := next((each for each in history.inbox.values() if each.HasField("call")), None):
+        return Leave([]) if situation.draining else Work([_promoted(errand)], pb.PHASE_CONTINUE)
+    spent = exhaustion(session, situation.uncommitted)
     if session.compaction_requested:
+        if spent:
+            return fail(session, history, spent)
         return Leave([]) if situation.draining else Compact()
-    if session.only_compacting:
+    if session.only_errands:
         return Leave([status_event(pb.STATUS_INTERRUPTED if history.inbox else pb.STATUS_IDLE)])
     inputs = history.waiting(pb.DELIVERY_STEER)
     if not inputs and not history.turn_owed:
         inputs = history.waiting(pb.DELIVERY_QUEUE)[:1]
     if not (inputs or history.turn_owed or session.wake_pending):
         return Leave([status_event(pb.STATUS_IDLE)])
+    if spent:
+        return fail(session, history, spent)
     if situation.draining:
         return Leave([])
     if inputs and situation.recovery_input_id:
@@ -209,7 +207,9 @@ def _ask(history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
         events.append(_synthetic(notes.GO_ON))
     traceparent = (inputs[-1] if inputs else history.last_input).traceparent
     texts = [each.text for each in inputs] + [event.synthetic_added.text for event in events]
-    return Ask(events, texts, step, retry.retry.attempt if retry else 1, wrap_up, traceparent)
+    files = [file for each in inputs for file in each.files]
+    attempt = retry.retry.attempt if retry else 1
+    return Ask(events, texts, files, step, attempt, wrap_up, traceparent)
 
 
 def _model_spoke_last(history: History) -> bool:

@@ -3,7 +3,8 @@
 It is stored with each commit that changes it, so that a call can act without reading the log.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
+from typing import Any
 
 from tenure import v1 as pb
 from tenure.core.text import one_line
@@ -23,6 +24,17 @@ def status_event(
     return pb.Event(status_changed=pb.StatusChanged(status=status, error=error, retry=retry))
 
 
+def park_event(session: pb.Session) -> pb.Event:
+    """A session that waits only for its subagents is still busy, as far as its user can tell."""
+    asks = session.approvals or any(not call.child_id for call in session.pending_calls)
+    status = pb.STATUS_WAITING if asks else pb.STATUS_BUSY
+    return pb.Event(status_changed=pb.StatusChanged(status=status, parked=True))
+
+
+def owes_work(session: pb.Session) -> bool:
+    return session.status in ACTIVE and not session.parked
+
+
 def summarize(before: pb.Session, events: Iterable[pb.Event]) -> pb.Session:
     session = pb.Session()
     session.CopyFrom(before)
@@ -34,45 +46,89 @@ def summarize(before: pb.Session, events: Iterable[pb.Event]) -> pb.Session:
 def _apply(session: pb.Session, event: pb.Event, seq: int) -> None:
     match event.WhichOneof("body"):
         case "session_created":
-            created = event.session_created
-            session.project, session.workspace = created.project, created.workspace
-            session.directory, session.model = created.directory, created.model
-            session.compaction.CopyFrom(created.compaction)
-            session.status = pb.STATUS_IDLE
+            _create(session, event.session_created)
+        case "session_updated":
+            _update(session, event.session_updated, seq)
+        case "session_forked":
+            session.forked_from, session.wake_pending = event.session_forked.source_id, False
+            session.ClearField("children")
+            session.parent.ClearField("session_id")  # The permissions of those above still hold.
         case "status_changed":
             _change_status(session, event.status_changed)
         case "input_admitted":
             _admit(session, event.input_admitted)
         case "input_promoted":
             session.inbox_size -= 1
+        case "input_cancelled":
+            session.inbox_size -= 1
+            session.pinned_bytes -= event.input_cancelled.pinned_bytes
+            session.wake_pending &= session.inbox_size > 0
         case "turn_started":
             session.wake_pending = False
         case "resume_requested":
-            session.wake_pending, session.only_compacting = True, False
+            session.wake_pending, session.only_errands = True, False
         case "interrupt_requested":
             session.interrupt_requested, session.wake_pending = True, False
         case "approval_requested":
             session.approvals.append(event.approval_requested.approval)
         case "approval_answered":
-            _close_approval(session, event.approval_answered.approval_id)
+            _remove(session.approvals, "id", event.approval_answered.approval_id)
+        case "tool_started":
+            _remove(session.approvals, "id", event.tool_started.call_id)
+        case "tool_delegated":
+            delegated = event.tool_delegated
+            _remove(session.approvals, "id", delegated.call.id)
+            session.pending_calls.append(delegated.call)
+            if delegated.HasField("child"):
+                session.children.append(delegated.child)
         case "tool_ended":
-            _close_approval(session, event.tool_ended.call_id)
+            _remove(session.approvals, "id", event.tool_ended.call_id)
+            _remove(session.pending_calls, "id", event.tool_ended.call_id)
+        case "child_changed":
+            news = event.child_changed
+            _remove(session.approvals, "child_id", news.session_id)
+            session.approvals.extend(news.approvals)
+            if news.ended:
+                _remove(session.children, "session_id", news.session_id)
+        case "agent_switched":
+            session.agent = event.agent_switched.agent
         case "model_switched":
             session.model = event.model_switched.model
         case "compaction_requested":
             session.compaction_requested = True
-            session.only_compacting |= session.status in STOPPED
+            session.only_errands |= session.status in STOPPED
         case "compaction_ended":
             session.checkpoint_seq, session.compaction_requested = seq, False
         case "compaction_failed" if not event.compaction_failed.abandoned:
             session.compaction_requested = False
 
 
+def _create(session: pb.Session, created: pb.SessionCreated) -> None:
+    session.project = session.project or created.project  # Elsewhere, it may go by another name.
+    session.workspace, session.directory = created.workspace, created.directory
+    session.model, session.agent = created.model, created.agent
+    session.compaction.CopyFrom(created.compaction)
+    session.status = pb.STATUS_IDLE
+    if created.HasField("parent"):
+        session.parent.CopyFrom(created.parent)
+    _update(session, created, 0)
+
+
+def _update(session: pb.Session, given: pb.SessionCreated | pb.SessionUpdated, seq: int) -> None:
+    if given.HasField("budget"):
+        session.budget.CopyFrom(given.budget)
+    if given.HasField("client_tools"):
+        session.client_tools[:] = [tool.name for tool in given.client_tools.tools]
+        session.client_tools_seq = seq
+
+
 def _admit(session: pb.Session, admitted: pb.InputAdmitted) -> None:
     session.inbox_size += 1
     session.title = session.title or one_line(admitted.input.text, TITLE_WIDTH)
-    if admitted.wake:
-        session.wake_pending, session.only_compacting = True, False
+    if admitted.input.HasField("call"):
+        session.only_errands |= session.status in STOPPED
+    elif admitted.wake:
+        session.wake_pending, session.only_errands = True, False
     if admitted.input.pinned:
         session.pinned_bytes += len(admitted.input.text.encode())
 
@@ -80,20 +136,20 @@ def _admit(session: pb.Session, admitted: pb.InputAdmitted) -> None:
 def _change_status(session: pb.Session, change: pb.StatusChanged) -> None:
     session.ClearField("error")
     session.ClearField("retry")
-    session.status = change.status
+    session.status, session.parked = change.status, change.parked
     if change.HasField("error"):
         session.error.CopyFrom(change.error)
     if change.HasField("retry"):
         session.retry.CopyFrom(change.retry)
     if change.status in STOPPED:
-        session.interrupt_requested = session.compaction_requested = session.only_compacting = False
+        session.interrupt_requested = session.compaction_requested = session.only_errands = False
         session.ClearField("approvals")
+        session.ClearField("pending_calls")
     if change.status == pb.STATUS_FAILED:
         session.wake_pending = False
 
 
-def _close_approval(session: pb.Session, approval_id: str) -> None:
-    for index, approval in enumerate(session.approvals):
-        if approval.id == approval_id:
-            del session.approvals[index]
-            return
+def _remove(items: MutableSequence[Any], field: str, value: str) -> None:
+    for index in reversed(range(len(items))):
+        if getattr(items[index], field) == value:
+            del items[index]

@@ -1,9 +1,8 @@
 """Making text valid, and making it short."""
 
-import hashlib
-
 from tenure import v1 as pb
 from tenure.core import limits
+from tenure.core.files import content_of
 
 
 def well_formed(text: str) -> str:
@@ -29,7 +28,7 @@ def shorten(output: str, budget: int) -> tuple[pb.ToolResult, bytes | None]:
     if len(whole) <= budget and lines <= limits.SHOWN_OUTPUT_LINES:
         return pb.ToolResult(output=output), None
 
-    content = pb.Content(hash=hashlib.sha256(whole).hexdigest(), size_bytes=len(whole))
+    content = content_of(whole)
     notice = (
         f"\n[The middle is left out. The whole output, {lines} lines and {len(whole)} bytes, "
         f"is stored: recall it with output={content.hash}]\n"

@@ -8,7 +8,7 @@ import stat
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -18,12 +18,16 @@ from pydantic import (
     HttpUrl,
     JsonValue,
     ValidationError,
+    field_validator,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from tenure import v1 as pb
 from tenure.core import ids, limits, notes
 from tenure.core.errors import TenureError
+from tenure.core.family import DEFAULT_AGENT
+from tenure.core.permissions import RULE
 
 MAX_FILE_BYTES = limits.MIB
 
@@ -40,17 +44,29 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(ge=0, lt=2**31)]
 Folder = Annotated[str, _matching(r"[/~][^\0]*", "an absolute path")]
 HeaderName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "the name of a header")]
 HeaderValue = Annotated[str, _matching(r"[ -~]*", "printable ASCII")]
 ModelName = Annotated[str, _matching(r"[^/]+/.+", "named like provider/model")]
 Name = Annotated[str, _matching(ids.NAME.pattern, "1 to 128 letters, digits and _ . : -")]
+RuleText = Annotated[str, _matching(f"(?s){RULE.pattern}", "like bash or bash(git *)")]
+ServerName = Annotated[str, _matching(r"[A-Za-z0-9_-]{1,32}", "1 to 32 letters, digits, _ and -")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
 
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class Price(Table):
+    """Dollars for a million tokens. The cache's are those of the input, unless given."""
+
+    input: Dollars
+    output: Dollars
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
 
 
 class ModelConfig(Table):
@@ -59,6 +75,7 @@ class ModelConfig(Table):
     reasoning_effort: str = ""
     headers: dict[HeaderName, HeaderValue] = {}
     body: dict[str, JsonValue] = {}
+    price: Price | None = None
 
 
 class ProviderConfig(Table):
@@ -72,13 +89,43 @@ class ProviderConfig(Table):
     models: dict[str, ModelConfig] = {}
 
 
+class PermissionsConfig(Table):
+    allow: list[RuleText] = []
+    ask: list[RuleText] = []
+    deny: list[RuleText] = []
+
+
 class AgentConfig(Table):
+    description: str = ""
     prompt: str = notes.SYSTEM_PROMPT
+    model: ModelName | None = None
     max_steps: int = Field(default=500, ge=1)
+    permissions: PermissionsConfig = PermissionsConfig()
 
 
-class Agents(Table):
-    default: AgentConfig = AgentConfig()
+class McpConfig(Table):
+    command: list[str] = []
+    env: dict[Variable, str] = {}
+    secret_env: list[Variable] = []
+    url: HttpUrl | None = None
+    headers: dict[HeaderName, HeaderValue] = {}
+    token_env: Variable | None = None
+    timeout_s: Seconds = 120
+    start_timeout_s: Seconds = 20
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise PydanticCustomError("transport", "needs either `command` or `url`")
+        return self
+
+    @property
+    def secret_variables(self) -> list[str]:
+        return [*self.secret_env, self.token_env] if self.token_env else self.secret_env
+
+
+class AttachmentsConfig(Table):
+    allow_urls: list[HttpUrl] = []
 
 
 class KeepConfig(Table):
@@ -124,16 +171,26 @@ class Config(Table):
     model: ModelName | None = None
     workspace: Name | None = None
     providers: dict[str, ProviderConfig] = {}
-    agents: Agents = Agents()
+    agents: dict[Name, AgentConfig] = {DEFAULT_AGENT: AgentConfig()}
+    permissions: PermissionsConfig = PermissionsConfig()
+    mcp: dict[ServerName, McpConfig] = {}
+    attachments: AttachmentsConfig = AttachmentsConfig()
+    snapshots: bool = True
     compaction: CompactionConfig = CompactionConfig()
     context: ContextConfig = ContextConfig()
     runner: RunnerConfig = RunnerConfig()
     ownership: OwnershipConfig = OwnershipConfig()
     database: DatabaseConfig = DatabaseConfig()
 
+    @field_validator("agents")
+    @classmethod
+    def _has_the_default(cls, agents: dict[str, AgentConfig]) -> dict[str, AgentConfig]:
+        return {DEFAULT_AGENT: AgentConfig()} | agents
+
     @property
     def key_variables(self) -> set[str]:
         named = {provider.api_key_env for provider in self.providers.values()}
+        named.update(*(server.secret_variables for server in self.mcp.values()))
         return {name for name in named if name} | {known[1] for known in KNOWN_PROVIDERS}
 
 
@@ -141,14 +198,10 @@ class DirectoryAgent(Table):
     prompt: str | None = None
 
 
-class DirectoryAgents(Table):
-    default: DirectoryAgent = DirectoryAgent()
-
-
 class DirectoryConfig(Table):
     """A session directory's `tenure.toml`. Anyone may have written it, so it can set little."""
 
-    agents: DirectoryAgents = DirectoryAgents()
+    agents: dict[Name, DirectoryAgent] = {}
     compaction: CompactionConfig = CompactionConfig()
 
 
@@ -253,7 +306,7 @@ def _validate(schema: type[Document], document: dict[str, Any], path: Path) -> D
     if error["type"] != "extra_forbidden":
         raise bad_config(path, f"{key}: {error['msg'][0].lower()}{error['msg'][1:]}")
     if schema is DirectoryConfig and error["loc"][0] != "compaction":
-        allowed = "compaction and agents.default.prompt"
+        allowed = "compaction and agents.NAME.prompt"
         raise bad_config(path, f"{key}: a directory's file may set only {allowed}")
     known = {name for table in Table.__subclasses__() for name in table.model_fields}
     guesses = difflib.get_close_matches(str(error["loc"][-1]), known - {error["loc"][-1]}, n=1)

@@ -6,7 +6,7 @@ by `get_session(request, caller)`; a streaming call takes and gives an async ite
 
 import logging
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
@@ -31,8 +31,11 @@ log = logging.getLogger(__name__)
 def handlers(
     service: ServiceDescriptor, implementation: object, role: Role, authenticator: Authenticator
 ) -> grpc.GenericRpcHandler:
+    parts = implementation if isinstance(implementation, tuple) else (implementation,)
+
     def handler(method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-        serve: Callable[..., Any] = getattr(implementation, _snake_case(method.name))
+        name = _snake_case(method.name)
+        [serve] = [getattr(part, name) for part in parts if hasattr(part, name)]
 
         async def unary(request: object, call: Call) -> object:
             async with _serving(method, call, role, authenticator) as caller:

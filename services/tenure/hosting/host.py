@@ -17,6 +17,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2_grpc
 
 from tenure import v1 as pb
+from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.home import home
 from tenure.hosting.auth import Authenticator
@@ -30,6 +31,7 @@ from tenure.store.tokens import Role, Tokens
 # Calls under way get this long to end. Streams never do, and their callers reconnect.
 STOP_GRACE_S = 0.25
 SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # Or a second service would share a taken port in silence.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),

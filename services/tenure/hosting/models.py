@@ -1,12 +1,15 @@
-"""From a model's name to where it is served, with which key and which limits."""
+"""From the name of a model or an agent to what the config says of it."""
 
 import os
 from dataclasses import dataclass, field
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
+from tenure.core.family import DEFAULT_AGENT
 from tenure.home import home
-from tenure.hosting.config import Config, ModelConfig, ProviderConfig
+from tenure.hosting.config import AgentConfig, Config, ModelConfig, ProviderConfig
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ def resolve_model(config: Config, name: str = "") -> Model:
         )
     settings = provider.models.get(model_id, ModelConfig())
     return Model(provider_name, model_id, provider, settings, key)
+
+
+def resolve_agent(config: Config, name: str) -> AgentConfig:
+    if agent := config.agents.get(name or DEFAULT_AGENT):
+        return agent
+    message = f"there is no agent {name!r} in config.toml; it has {', '.join(config.agents)}"
+    raise TenureError(pb.ERROR_REASON_AGENT_NOT_RESOLVED, message)
 
 
 def _unresolved(message: str) -> TenureError:

@@ -65,6 +65,10 @@ class ReasoningRefused(ModelError):
     """The request would do without the signed reasoning in its history."""
 
 
+class Rejected(ModelError):
+    """Something in the request is at fault. If it has images or PDFs, they are the first guess."""
+
+
 def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
     text = body.decode(errors="replace")
     try:
@@ -75,6 +79,10 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
         return Overflow(f"HTTP {status}: {message}")
     if status == 400 and REFUSED_REASONING.search(message):
         return ReasoningRefused(f"HTTP {status}: {message}")
+    # llama.cpp answers 500 to an image that its model cannot take.
+    at_fault = status in (400, 415, 422) or (status == 500 and "image input" in message)
+    if at_fault and headers.get("x-should-retry") != "true":
+        return Rejected(f"HTTP {status}: {message}")
     transient = _is_transient(status)
     if "x-should-retry" in headers:
         transient = headers["x-should-retry"] == "true"

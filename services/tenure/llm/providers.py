@@ -9,9 +9,10 @@ import httpx
 from httpx_aiohttp import AiohttpTransport
 
 from tenure.core import limits
-from tenure.hosting.models import Model
+from tenure.hosting.models import LOOPBACK, Model
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, refusal
+from tenure.llm.prices import Prices
 from tenure.llm.protocols import PROTOCOLS
 from tenure.llm.protocols.base import Decoder
 
@@ -26,6 +27,7 @@ class Providers:
 
     def __init__(self) -> None:
         self._transports: dict[str | None, AiohttpTransport] = {}
+        self.prices = Prices()
 
     async def stream(self, model: Model, session_id: str, body: bytes, draft: Draft) -> None:
         """Fill `draft` until the answer ends or is too large, or raise `ModelError`."""
@@ -42,18 +44,22 @@ class Providers:
         headers |= {name.lower(): value for name, value in model.settings.headers.items()}
         timeouts = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
         request = httpx.Request("POST", url, headers=headers, content=body, extensions=timeouts)
-        decoder = protocol.decoder(draft)
+        decoder, price = protocol.decoder(draft), await self.prices.of(model)
         try:
             async with asyncio.timeout(model.provider.first_event_timeout_s) as deadline:
                 response = await _send(self._transport(proxy), request)
                 async with aclosing(response):
                     await _check(response)
                     await _read(response, decoder, draft, deadline, model.provider.idle_timeout_s)
+            if not draft.too_large:
+                decoder.end()
         except (TimeoutError, httpx.HTTPError) as error:
             if not decoder.done:
                 raise _transport_error(error, url) from None
-        if not draft.too_large:
             decoder.end()
+        finally:
+            if price:
+                draft.usage.cost_usd = price(draft.usage)
 
     async def aclose(self) -> None:
         for transport in self._transports.values():
@@ -73,7 +79,7 @@ def _route(base_url: str, path: str) -> tuple[httpx.URL, str | None]:
     """The endpoint, and the proxy that the environment names for it."""
     base = httpx.URL(base_url)
     url = base.copy_with(path=base.path.rstrip("/") + path)
-    direct = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host)
+    direct = url.host in LOOPBACK or urllib.request.proxy_bypass(url.host)
     return url, None if direct else urllib.request.getproxies().get(url.scheme)
 
 

@@ -1,9 +1,12 @@
 """The body of a request, as a pure function of the log."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 from tenure import v1 as pb
+from tenure.core.files import files_in
+from tenure.core.history import History
 from tenure.hosting.models import Model
 from tenure.llm.lowering import Lowering
 from tenure.llm.protocols import PROTOCOLS
@@ -34,17 +37,32 @@ class RequestBuilder:
         session_id: str,
         baseline: str = "",
         signed_from_seq: int = 0,
+        media_from_seq: int = 0,
     ) -> None:
         protocol = PROTOCOLS[setup.protocol]
         system = "\n\n".join(filter(None, (setup.system_prompt, baseline)))
-        self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq)
+        self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq, media_from_seq)
         self._encoder = protocol.encoder(setup, system, session_id)
         self._encoded = 0
 
-    def body(self, messages: Sequence[pb.Message], count: int) -> bytes:
+    @classmethod
+    def of_turn(cls, setup: pb.RequestSetup, session_id: str, history: History) -> Self:
+        """For the turn that has just started in `history`, and for those that extend it."""
+        model, baseline = history.last_model, history.epoch.baseline if history.epoch else ""
+        media_from_seq = history.media_from_seq.get(model, 0)
+        return cls(model, setup, session_id, baseline, history.signed_from_seq, media_from_seq)
+
+    def wanted(self, messages: Sequence[pb.Message]) -> set[str]:
+        """The hashes of the content that `body` needs."""
+        new = messages[self._encoded :]
+        return {file.content.hash for message in new for file in files_in(message)}
+
+    def body(
+        self, messages: Sequence[pb.Message], count: int, contents: Mapping[str, bytes] = {}
+    ) -> bytes:
         """The request for the first `count` messages, which extend those of the last call."""
         for message in messages[self._encoded : count]:
-            for entry in self._lowering.lower(message):
+            for entry in self._lowering.lower(message, contents):
                 self._encoder.add(entry)
         self._encoded = count
         return self._encoder.body()

@@ -1,17 +1,20 @@
 """How a session's requests are set up: its model, prompt, tools and share of the window."""
 
 import hashlib
+import os
+from collections.abc import Iterator, Sequence
 
 from tenure import v1 as pb
 from tenure.core.compaction.budget import Settings, answer_tokens, share_out
 from tenure.core.compaction.meter import overhead_of
+from tenure.core.family import DEFAULT_AGENT
 from tenure.core.history import History
-from tenure.hosting.config import Config, DirectoryConfig
-from tenure.hosting.models import Model, resolve_model
+from tenure.core.permissions import Rule, Verdict
+from tenure.hosting.config import Config, DirectoryConfig, PermissionsConfig
+from tenure.hosting.models import Model, resolve_agent, resolve_model
 from tenure.llm.protocols import PROTOCOLS
 from tenure.llm.request import RequestBuilder, setup_for
 from tenure.llm.tokens import count_shared
-from tenure.runner.tools.toolbox import DEFINITIONS
 
 
 class Setup:
@@ -32,27 +35,53 @@ class Setup:
             self.budget.overhead = overhead_of(self._request, self._baseline, count_shared)
         return self.budget
 
-    def body(self, session_id: str, history: History) -> bytes:
-        """The request of the turn that has just started."""
+    def builder(self, session_id: str, history: History) -> RequestBuilder:
+        """For the turn that has just started."""
         # Whatever changes the start of a request also ends its signatures.
         if self._built_from != history.signed_from_seq:
             self._built_from = history.signed_from_seq
-            self._builder = RequestBuilder(
-                self.model.name, self._request, session_id, self._baseline, self._built_from
-            )
-        return self._builder.body(history.messages, len(history.messages) - 1)
+            self._builder = RequestBuilder.of_turn(self._request, session_id, history)
+        return self._builder
+
+
+def model_name(config: Config, session: pb.Session) -> str:
+    own = session.model or resolve_agent(config, session.agent).model
+    return own or session.parent.model or config.model or ""
+
+
+def lineage_of(config: Config, session: pb.Session) -> list[list[Rule]]:
+    agents = [resolve_agent(config, name) for name in (*session.parent.agents, session.agent)]
+    return [[*_rules(config.permissions), *_rules(agent.permissions)] for agent in agents]
+
+
+def _rules(given: PermissionsConfig) -> Iterator[Rule]:
+    for verdict, texts in zip(Verdict, (given.allow, given.ask, given.deny), strict=True):
+        for rule in (Rule.parse(verdict, text) for text in texts):
+            yield rule
+            if rule.pattern and rule.pattern.startswith(("/", "~/")) and rule.tool != "bash":
+                yield rule._replace(pattern=os.path.realpath(os.path.expanduser(rule.pattern)))
 
 
 class Agent:
     """Holds the config documents as they were when the execution began. Later ones win."""
 
-    def __init__(self, config: Config, local: DirectoryConfig, session: pb.Session) -> None:
+    def __init__(
+        self,
+        config: Config,
+        local: DirectoryConfig,
+        session: pb.Session,
+        tools: Sequence[pb.ToolDefinition],
+    ) -> None:
         own = {field.name: value for field, value in session.compaction.ListFields()}
-        self._config = config
+        agent, tuned = (
+            resolve_agent(config, session.agent),
+            local.agents.get(session.agent or DEFAULT_AGENT),
+        )
+        self._config, self._tools = config, tools
         self._compaction = Settings(**config.compaction.given | local.compaction.given | own)
-        self._prompt = local.agents.default.prompt or config.agents.default.prompt
+        self._prompt = (tuned and tuned.prompt) or agent.prompt
         self._setup: tuple[object, Setup] | None = None
-        self.max_steps = config.agents.default.max_steps
+        self.max_steps = agent.max_steps
 
     def setup(
         self,
@@ -63,7 +92,7 @@ class Agent:
         epoch: pb.Epoch | None = None,
     ) -> Setup:
         """`epoch` is one that is about to begin."""
-        name = session.model or self._config.model or ""
+        name = model_name(self._config, session)
         epoch, learnt = epoch or history.epoch or pb.Epoch(), history.learnt_contexts.get(name)
         key = (name, learnt, wrap_up, epoch.baseline)
         if self._setup is None or self._setup[0] != key:
@@ -71,7 +100,7 @@ class Agent:
             known = [window for window in (learnt, model.settings.context) if window]
             output = model.settings.output or PROTOCOLS[model.provider.protocol].default_output
             budget = share_out(min(known, default=0), output, self._compaction)
-            request = setup_for(model, answer_tokens(budget, output), self._prompt, DEFINITIONS)
+            request = setup_for(model, answer_tokens(budget, output), self._prompt, self._tools)
             request.tools_disabled = wrap_up
             self._setup = key, Setup(model, request, epoch.baseline, budget)
         return self._setup[1]

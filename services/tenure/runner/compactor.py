@@ -105,7 +105,12 @@ class Compactor:
         self._served: dict[int, pb.CompactionResult] = {}  # By the seq of a user's request.
 
     def need(
-        self, history: History, setup: Setup, events: Sequence[pb.Event], texts: Sequence[str]
+        self,
+        history: History,
+        setup: Setup,
+        events: Sequence[pb.Event],
+        texts: Sequence[str],
+        files: Sequence[pb.File],
     ) -> Need | None:
         """What must happen before a turn that adds these. Raises if nothing can make it fit."""
         self._pressure, refused = Pressure.LOW, history.refused_by == setup.model.name
@@ -113,7 +118,7 @@ class Compactor:
             return None
         budget, kinds = setup.counted_budget(), {event.WhichOneof("body") for event in events}
         tokens = self._meter.estimate(
-            history, setup.model.name, budget, texts, new_epoch="context_started" in kinds
+            history, setup.model.name, budget, texts, files, new_epoch="context_started" in kinds
         )
         self._pressure = pressure(budget, tokens)
         if not (refused or self._pressure in (Pressure.DUE, Pressure.FULL)):

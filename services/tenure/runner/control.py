@@ -1,18 +1,18 @@
 """Clients' changes to sessions. Each is one commit, and then word to whoever runs the session."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from tenure import v1 as pb
-from tenure.core import commands, plan
+from tenure.core import commands, family, plan
 from tenure.core.errors import TenureError
-from tenure.core.summary import ACTIVE, STOPPED, summarize
+from tenure.core.summary import STOPPED, owes_work, summarize
 from tenure.hosting.telemetry import stamp, traceparent_of
 from tenure.runner.dispatch import Dispatcher
 from tenure.store.append import Commit, Refusal
-from tenure.store.journal import Log
+from tenure.store.log import Decide, Log
 from tenure.store.sessions import Head
 
 INTERRUPT_WAIT_S = 2
@@ -21,6 +21,7 @@ REFUSED_REPEAT = {
     pb.ERROR_REASON_INPUT_EXISTS,
     pb.ERROR_REASON_INBOX_FULL,
     pb.ERROR_REASON_TOO_MUCH_PINNED,
+    pb.ERROR_REASON_SESSION_BUSY,
 }
 
 
@@ -30,53 +31,58 @@ class Control:
         self._dispatcher = dispatcher
         self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def create(self, session_id: str, created: pb.SessionCreated) -> pb.Session:
+    async def create(self, session_id: str, events: list[pb.Event]) -> pb.Session | None:
+        """Return None if there is such a session."""
         nothing = pb.Session(id=session_id, last_seq=-1)
-        outcome = await self._log.appender.append(
-            _commit(nothing, [pb.Event(session_created=created)])
-        )
-        if not isinstance(outcome, Refusal):
-            return outcome
-        first = await self._log.events.page(session_id, -1, items=1)
-        if not first or first[0].session_created != created:
-            message = f"there is already a session {session_id!r}, with other settings"
-            raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
-        return (await self._log.sessions.head(session_id)).session
+        outcome = await self._log.appender.append(client_commit(nothing, events))
+        if isinstance(outcome, Refusal):
+            return None
+        if owes_work(outcome):
+            self._dispatcher.wake(outcome)
+        return outcome
+
+    async def amend(self, session_id: str, project: str | None, decide: Decide) -> pb.Session:
+        # Calls to one session take turns, or each would make all the others start again.
+        async with self._queues.setdefault(session_id, asyncio.Lock()):
+            head, after = await self._log.amend(session_id, project, decide)
+        if after and head.lease:
+            self._dispatcher.tell_owner(head.lease)
+        elif after and owes_work(after):
+            self._dispatcher.wake(after)
+        return after or head.session
 
     async def change(
-        self, session_id: str, project: str | None, decide: Callable[[pb.Session], list[pb.Event]]
+        self,
+        session_id: str,
+        project: str | None,
+        decide: Callable[[pb.Session], list[pb.Event]],
+        contents: Sequence[bytes] = (),
     ) -> pb.Session:
-        """Commit what `decide` asks for, deciding again if another commit gets in first."""
-        async with self._turn_at(session_id):
-            while True:
-                head = await self._log.sessions.head(session_id, project)
-                if not (events := decide(head.session)):
-                    return head.session
-                if after := await self._apply(head, _commit(head.session, events)):
-                    return after
+        async def commit(head: Head) -> Commit | None:
+            events = decide(head.session)
+            return client_commit(head.session, events, contents=contents) if events else None
 
-    async def prompt(
+        return await self.amend(session_id, project, commit)
+
+    async def admit(
         self,
         session_id: str,
         project: str | None,
         prompt: pb.Input,
         *,
-        wake: bool,
-        pinned_room: Callable[[str], int],
+        wake: bool = True,
+        contents: Sequence[bytes] = (),
+        pinned_room: Callable[[pb.Session], int] = lambda _: 0,
     ) -> pb.PromptResponse:
         events: list[pb.Event] = []
 
         def admit(session: pb.Session) -> list[pb.Event]:
-            events[:] = commands.admit(
-                session,
-                prompt,
-                wake=wake,
-                pinned_room=pinned_room(session.model) if prompt.pinned else 0,
-            )
+            room = pinned_room(session) if prompt.pinned else 0
+            events[:] = commands.admit(session, prompt, wake=wake, pinned_room=room)
             return events
 
         try:
-            session = await self.change(session_id, project, admit)
+            session = await self.change(session_id, project, admit, contents)
         except TenureError as error:
             if error.reason not in REFUSED_REPEAT:
                 raise
@@ -86,78 +92,89 @@ class Control:
             session = (await self._log.sessions.head(session_id)).session
         return pb.PromptResponse(input_id=prompt.id, seq=events[0].seq, session=session)
 
+    async def cancel(self, session_id: str, project: str | None, input_id: str) -> pb.Session:
+        async def commit(head: Head) -> Commit | None:
+            # A promotion after this look changes the summary, and so refuses the commit.
+            state = await self._log.events.input_state(session_id, input_id)
+            if state == "cancelled":
+                return None
+            if state != "waiting":
+                why = "is already part of the history" if state else "is unknown"
+                raise TenureError(pb.ERROR_REASON_INPUT_NOT_WAITING, f"input {input_id} {why}")
+            [admission] = await self._log.events.admissions(session_id, [input_id])
+            return client_commit(head.session, [commands.cancel(admission.input_admitted.input)])
+
+        return await self.amend(session_id, project, commit)
+
     async def answer(
         self, session_id: str, project: str | None, answer: pb.ApprovalAnswered
     ) -> pb.Session:
-        try:
-            return await self.change(
-                session_id, project, lambda session: commands.answer_approval(session, answer)
-            )
-        except TenureError as error:
-            if error.reason != pb.ERROR_REASON_APPROVAL_NOT_OPEN:
-                raise
-            earlier = await self._log.events.approval_answers(session_id)
-            given = next((e for e in earlier if e.approval_id == answer.approval_id), None)
-            if given is None or given.approved != answer.approved:
-                raise
-            return (await self._log.sessions.head(session_id)).session
+        async def commit(head: Head) -> Commit | None:
+            session = head.session
+            approval = next((a for a in session.approvals if a.id == answer.approval_id), None)
+            if approval is None:
+                earlier = await self._log.events.latest(session_id, "approval_answered")
+                commands.check_repeated_answer(session, answer, earlier)
+                return None
+            events = [pb.Event(approval_answered=answer)]
+            if not approval.child_id:
+                return client_commit(session, events + family.unpark(session))
+            await self.answer(approval.child_id, session.project, answer)
+            return client_commit(session, family.with_status(session, events))
+
+        return await self.amend(session_id, project, commit)
+
+    async def submit(
+        self, session_id: str, project: str | None, ended: pb.ToolEnded, contents: Sequence[bytes]
+    ) -> pb.Session:
+        async def commit(head: Head) -> Commit | None:
+            session = head.session
+            if any(c.id == ended.call_id and not c.child_id for c in session.pending_calls):
+                events = [pb.Event(tool_ended=ended), *family.unpark(session)]
+                return client_commit(session, events, contents=contents)
+            earlier = await self._log.events.latest(session_id, "tool_ended")
+            commands.check_repeated_result(session, ended, earlier)
+            return None
+
+        return await self.amend(session_id, project, commit)
 
     async def interrupt(self, session_id: str, project: str | None) -> pb.Session:
-        async with self._turn_at(session_id):
-            session = None
-            while session is None:
-                head = await self._log.sessions.head(session_id, project)
-                commit = await self._interruption(head)
-                session = await self._apply(head, commit) if commit else head.session
+        session = await self.amend(session_id, project, self.interruption)
         with suppress(TimeoutError):
             async with asyncio.timeout(INTERRUPT_WAIT_S):
-                return await self.until(session, lambda now: not now.interrupt_requested)
+                return await self._log.sessions.until(session, _has_let_go)
         return session
 
-    async def delete(self, session_id: str, project: str | None) -> None:
-        head = await self._log.sessions.head(session_id, project)
-        await self._log.sessions.delete(session_id)
-        if head.lease:
-            self._dispatcher.tell_owner(head.lease)
-
-    async def until(self, session: pb.Session, done: Callable[[pb.Session], bool]) -> pb.Session:
-        pause_s = 0.002
-        while not done(session):
-            await asyncio.sleep(pause_s := min(2 * pause_s, 0.1))
-            session = (await self._log.sessions.head(session.id)).session
-        return session
-
-    async def _interruption(self, head: Head) -> Commit | None:
+    async def interruption(self, head: Head) -> Commit | None:
         session = head.session
         events = commands.interrupt(session)
         if head.lease:
-            return _commit(session, events, pb.PHASE_CANCELLING) if events else None
+            return client_commit(session, events, pb.PHASE_CANCELLING) if events else None
         if session.status in STOPPED:
             return None
         # Nothing runs, so there is no owner to wait for.
         leave = plan.clean_up(summarize(session, events), await self._log.fold(session))
-        return _commit(session, events + leave.events, leave.phase)
+        return client_commit(session, events + leave.events, leave.phase)
 
-    async def _apply(self, head: Head, commit: Commit) -> pb.Session | None:
-        """Return None if the session has changed since `head`."""
-        outcome = await self._log.appender.append(commit)
-        if outcome is Refusal.DUPLICATE:
-            message = "that input id was used for another prompt in this session"
-            raise TenureError(pb.ERROR_REASON_INPUT_EXISTS, message)
-        if isinstance(outcome, Refusal):
-            return None
-        if head.lease:
-            self._dispatcher.tell_owner(head.lease)
-        elif outcome.status in ACTIVE:
-            self._dispatcher.wake(outcome)
-        return outcome
-
-    def _turn_at(self, session_id: str) -> asyncio.Lock:
-        """Calls to one session take turns, or each would make all the others start again."""
-        return self._queues.setdefault(session_id, asyncio.Lock())
+    async def delete(self, session_id: str, project: str | None) -> None:
+        session = (await self._log.sessions.head(session_id, project)).session
+        [parent] = await self._log.sessions.heads([session.parent.session_id])
+        if parent and any(child.session_id == session_id for child in parent.session.children):
+            message = f"session {parent.session.id} waits for this subagent; interrupt it first"
+            raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
+        for lease in await self._log.sessions.delete([session_id]):
+            self._dispatcher.tell_owner(lease)
 
 
-def _commit(
-    seen: pb.Session, events: list[pb.Event], phase: pb.Phase.ValueType | None = None
+def client_commit(
+    seen: pb.Session,
+    events: list[pb.Event],
+    phase: pb.Phase.ValueType | None = None,
+    contents: Sequence[bytes] = (),
 ) -> Commit:
-    return Commit(seen, stamp(events, traceparent_of()), phase=phase)
+    return Commit(seen, stamp(events, traceparent_of()), phase=phase, contents=contents)
+
+
+def _has_let_go(session: pb.Session) -> bool:
+    given_up = [child for child in session.children if not family.call_of(session, child)]
+    return not (session.interrupt_requested or given_up)

@@ -1,12 +1,15 @@
 """Which directories a runner works in."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from tenure import v1 as pb
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, bad_request
 from tenure.core.permissions import is_within
+
+ABSOLUTE_PATH = re.compile(r"/[^\0]{0,4095}")
 
 
 def resolve_directory(directory: str, roots: Sequence[str]) -> str:
@@ -19,3 +22,9 @@ def resolve_directory(directory: str, roots: Sequence[str]) -> str:
     else:
         return resolved
     raise TenureError(pb.ERROR_REASON_DIRECTORY_NOT_ALLOWED, f"{directory} {problem}")
+
+
+def check_directory(directory: str) -> str:
+    if not ABSOLUTE_PATH.fullmatch(directory):
+        raise bad_request(f"directory must be an absolute path, not {directory[:200]!r}")
+    return directory

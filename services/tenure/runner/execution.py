@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from tenure import v1 as pb
 from tenure.concurrency import Bell
 from tenure.core import notes, plan
+from tenure.core.calls import Situation
 from tenure.core.epochs import prepare_context
 from tenure.core.errors import TenureError
 from tenure.core.phases import Phase
@@ -19,12 +21,13 @@ from tenure.llm.providers import Providers
 from tenure.runner.agent import Setup
 from tenure.runner.compactor import CompactionClient, Compactor, Need
 from tenure.runner.hub import Hub
-from tenure.runner.premises import Kit, Premises
+from tenure.runner.premises import Kit, Premises, basis_of
 from tenure.runner.spans import ExecutionSpans
 from tenure.runner.turn import Turn
 from tenure.runner.workers import COMPACTION, Standing, Workers
 from tenure.store.append import Claim
-from tenure.store.journal import Journal, Log
+from tenure.store.journal import Journal, patiently
+from tenure.store.log import Log
 
 COMPACTION_POLL_S = 0.25
 
@@ -83,7 +86,7 @@ class Execution:
     async def _work(self) -> None:
         journal, standing = self._journal, self._runtime.standing
         await journal.load()
-        kit = self._runtime.premises.equip(journal.session)
+        kit = await self._equip()
         recovery_input_id = self.lease.recovery_input_id
         if recovery_input_id and not plan.needs_recovery(journal.history, recovery_input_id):
             recovery_input_id = ""
@@ -91,11 +94,14 @@ class Execution:
             if COMPACTION in self._workers.collect() or self._reread:
                 self._reread = False
                 await journal.catch_up()
-            situation = plan.Situation(
+            if kit.basis != basis_of(journal.session):
+                kit = await self._equip()
+            situation = Situation(
                 running=self._workers.running,
                 intent_of=kit.tools.intent_of,
                 max_steps=kit.agent.max_steps,
                 now_ms=int(time.time() * 1000),
+                uncommitted=journal.uncommitted,
                 recovery_input_id=recovery_input_id,
                 draining=standing.draining,
                 attached=standing.attached.is_set(),
@@ -112,6 +118,21 @@ class Execution:
                 case plan.Leave() as leave:
                     await self._leave(leave)
 
+    async def _equip(self) -> Kit:
+        """Wait for MCP servers that are starting, unless the execution is about to end."""
+        premises, journal = self._runtime.premises, self._journal
+        for server in premises.mcp.of(premises.config.current()):
+            if not server.tried.done():
+                server.tried.add_done_callback(self._bell.ring)
+            while not (
+                server.tried.done()
+                or journal.session.interrupt_requested
+                or self._runtime.standing.draining
+            ):
+                await self._bell.wait()
+                await journal.catch_up()
+        return await patiently(lambda: premises.equip(journal.session))
+
     async def _ask(self, ask: plan.Ask, kit: Kit) -> None:
         """Bring the system context up to date, then compact if need be, or else begin the turn."""
         session, history = self._journal.session, self._journal.history
@@ -121,7 +142,9 @@ class Execution:
             events, texts = [change, *events], [change.context_updated.text, *texts]
             epoch = change.context_started.epoch if change.HasField("context_started") else None
         setup = kit.agent.setup(session, history, wrap_up=ask.wrap_up, epoch=epoch)
-        if need := self._compactor.need(history, setup, events, texts):
+        if session.budget.cost_usd:
+            await self._runtime.providers.prices.require(setup.model)
+        if need := self._compactor.need(history, setup, events, texts, ask.files):
             # A note is for the turn itself, which is planned again after the compaction.
             events = [event for event in events if not event.HasField("synthetic_added")]
             if await self._commit(events, pb.PHASE_CONTINUE, ask.traceparent):
@@ -134,9 +157,11 @@ class Execution:
         contents = [] if setup.hash == history.setup_hash else [setup.content]
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
             self._turn, parent = turn, self._spans.begin_turn(ask.traceparent, ask.step)
-            self._workers.stream(
-                turn, turn.stream(self._runtime.providers, setup.body(session.id, history), parent)
-            )
+            builder, messages = setup.builder(session.id, history), history.messages
+            wanted = builder.wanted(messages)
+            files = await self._journal.stored(wanted) if wanted else {}
+            body = builder.body(messages, len(messages) - 1, files)
+            self._workers.stream(turn, turn.stream(self._runtime.providers, body, parent))
             self._compactor.turn_started(turn.started.seq, history, setup, parent)
             kit.tools.forget_calls()
 
@@ -156,7 +181,9 @@ class Execution:
 
     async def _start_calls(self, work: plan.Work, kit: Kit) -> None:
         session, history = self._journal.session, self._journal.history
-        window = kit.agent.setup(session, history).budget.context if work.calls else 0
+        window = 0
+        with suppress(TenureError):  # A user's command needs no model.
+            window = kit.agent.setup(session, history).budget.context
         if work.events and not await self._commit(work.events, work.phase):
             return
         for call in work.calls:

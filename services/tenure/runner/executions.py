@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from tenure import v1 as pb
 from tenure.concurrency import Background, Bell, first_of
-from tenure.core.summary import ACTIVE
+from tenure.core.summary import owes_work
 from tenure.runner.execution import Execution, Runtime
 from tenure.runner.link import OwnershipLink
 from tenure.store.journal import LeaseLost
@@ -79,7 +79,7 @@ class Executions:
             session = await execution.run()
         except LeaseLost:
             raise asyncio.CancelledError from None
-        if session.status in ACTIVE:
+        if owes_work(session):
             self._wake(session)
 
     def _ended(self, lease: pb.Lease, task: asyncio.Task[None]) -> None:

@@ -22,15 +22,18 @@ from tenure.runner.control import Control
 from tenure.runner.dispatch import Dispatcher
 from tenure.runner.execution import Runtime
 from tenure.runner.executions import Executions
+from tenure.runner.families import Families
 from tenure.runner.hub import Hub
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
 from tenure.runner.premises import Premises
+from tenure.runner.readings import Readings
 from tenure.runner.relays import Relays
 from tenure.runner.runner_service import RunnerService
 from tenure.runner.session_service import SessionService
+from tenure.runner.tools.mcp import McpServers
 from tenure.runner.watch import Sources
-from tenure.store.journal import Log
+from tenure.store.log import Log
 from tenure.store.tokens import Caller, Role, Tokens
 from tenure.v1 import runner_service_pb2, session_service_pb2
 
@@ -74,17 +77,24 @@ async def serve_runner(
         )
         link = OwnershipLink(channel, bearer(token), identity)
         hub = Hub()
-        log = Log(host.database, hub.announce)
+
+        def committed(session: pb.Session, events: Sequence[pb.Event]) -> None:
+            hub.announce(session, events)
+            families.hear(session, events)
+
+        log = Log(host.database, committed)
         relays = Relays(owner_id, hub, log.sessions, peers)
-        premises = Premises(host.config, workspace, roots, str(home()), log.events)
+        premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
+        premises.mcp.of(config)
         compaction = CompactionClient(to_compaction, bearer(token), background)
         runtime = Runtime(log, providers, link, hub, premises, compaction)
         executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
         dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
         control = Control(log, dispatcher)
+        families: Families = Families(log, control, premises, background)
 
         sources = Sources(hub, log.sessions, log.events, relays.track)
-        for_clients = SessionService(log, control, sources, premises)
+        for_clients = SessionService(log, control, premises), Readings(log, sources, premises)
         for_runners = RunnerService(
             owner_id, executions, control, replace(sources, on_follow=lambda _: None)
         )
@@ -103,6 +113,7 @@ async def serve_runner(
         background.spawn(link.renew_forever(executions))
         background.spawn(link.doubt_forever(executions))
         background.spawn(relays.poll_forever(executions.session_ids))
+        background.spawn(families.scan_forever())
         background.spawn(announce())
 
         await host.stopping.wait()

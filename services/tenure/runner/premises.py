@@ -1,24 +1,38 @@
 """What a runner puts at a session's disposal."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tenure import v1 as pb
+from tenure.core.errors import TenureError
 from tenure.core.permissions import Permissions
+from tenure.core.text import output_budget
 from tenure.hosting.config import ConfigFile, DirectoryConfig, load_directory_config
-from tenure.runner.agent import Agent
+from tenure.hosting.models import resolve_model
+from tenure.runner.agent import Agent, lineage_of, model_name
 from tenure.runner.directories import resolve_directory
 from tenure.runner.sources import Surroundings
 from tenure.runner.tools.base import Library
+from tenure.runner.tools.mcp import McpServers
+from tenure.runner.tools.offer import Offer
+from tenure.runner.tools.snapshots import Snapshots
 from tenure.runner.tools.toolbox import Toolbox
-from tenure.store.events import Events
+from tenure.store.log import Log
 
 
 @dataclass(frozen=True)
 class Kit:
+    """Good for a session until its agent or its client tools change."""
+
+    basis: tuple[str, int]
     agent: Agent
     surroundings: Surroundings
     tools: Toolbox
+
+
+def basis_of(session: pb.Session) -> tuple[str, int]:
+    return session.agent, session.client_tools_seq
 
 
 @dataclass(frozen=True)
@@ -27,21 +41,51 @@ class Premises:
     workspace: str
     roots: Sequence[str]
     home: str
-    events: Events
+    log: Log
+    mcp: McpServers
 
-    def equip(self, session: pb.Session) -> Kit:
+    async def equip(self, session: pb.Session) -> Kit:
         config = self.config.current()
         directory = resolve_directory(session.directory, self.roots)
-        surroundings = Surroundings(directory, self.roots, self.home, config.context)
+        servers = self.mcp.of(config)
+        troubles = [server.trouble for server in servers if not server.tools]
+        surroundings = Surroundings(directory, self.roots, self.home, config.context, troubles)
+        lineage = lineage_of(config, session)
+        permissions = Permissions(directory, self.home, surroundings.readable, lineage)
+        offer = Offer(permissions, config.agents, servers, await self._client_tools(session))
         tools = Toolbox(
-            Permissions(directory, self.home, surroundings.readable),
+            offer,
+            permissions,
             config.key_variables,
-            Library(session.id, self.events, surroundings.skills),
+            Library(session.id, self.log, surroundings.skills),
+            Snapshots(directory, self.home) if config.snapshots else None,
         )
-        return Kit(Agent(config, load_directory_config(directory), session), surroundings, tools)
+        agent = Agent(config, load_directory_config(directory), session, offer.definitions)
+        return Kit(basis_of(session), agent, surroundings, tools)
 
-    def agent_of(self, session: pb.Session) -> Agent:
+    async def agent_of(self, session: pb.Session) -> Agent:
         """For any session, also one whose directory only another workspace sees."""
         if session.workspace == self.workspace:
-            return self.equip(session).agent
-        return Agent(self.config.current(), DirectoryConfig(), session)
+            return (await self.equip(session)).agent
+        config, anywhere = self.config.current(), Permissions("/", self.home)
+        offer = Offer(anywhere, config.agents, (), await self._client_tools(session))
+        return Agent(config, DirectoryConfig(), session, offer.definitions)
+
+    def window_of(self, session: pb.Session) -> int:
+        """The configured window of the session's model; 0 if it is unknown here."""
+        config = self.config.current()
+        with suppress(TenureError):
+            return resolve_model(config, model_name(config, session)).settings.context or 0
+        return 0
+
+    def output_bytes(self, session: pb.Session) -> int:
+        return output_budget(self.window_of(session))
+
+    async def _client_tools(self, session: pb.Session) -> Sequence[pb.ToolDefinition]:
+        if not session.client_tools:
+            return ()
+        events = await self.log.events.page(session.id, session.client_tools_seq - 1, items=1)
+        declared = [
+            event.session_updated if event.seq else event.session_created for event in events
+        ]
+        return [tool for each in declared for tool in each.client_tools.tools]

@@ -32,7 +32,9 @@ class RunnerService:
         if request.background or session is None:
             return pb.RunResponse()
         if session.status in ACTIVE:
-            session = await self._control.until(session, lambda now: now.status not in ACTIVE)
+            session = await self._sources.sessions.until(
+                session, lambda now: now.status not in ACTIVE
+            )
             if session.status == pb.STATUS_FAILED:
                 raise TenureError.of(session.error)
         return pb.RunResponse(session=session)

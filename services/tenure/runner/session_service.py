@@ -1,80 +1,78 @@
-"""`SessionService`: checks each request and hands it on. The proto documents the calls."""
+"""The calls of `SessionService` that change something. The proto documents them."""
 
-import re
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Annotated
-
-from pydantic import AwareDatetime, Field, TypeAdapter
+import asyncio
+import json
+import math
+from copy import copy
 
 from tenure import v1 as pb
-from tenure.core import commands, ids, limits
-from tenure.core.compaction.meter import Meter
+from tenure.core import commands, limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
-from tenure.hosting.models import resolve_model
+from tenure.core.text import shorten
+from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.hosting.telemetry import traceparent_of
-from tenure.llm.tokens import count_tokens
+from tenure.runner.attachments import take_attachments
 from tenure.runner.control import Control
-from tenure.runner.directories import resolve_directory
-from tenure.runner.messages import Count, Place, cut_page, message_page
-from tenure.runner.page_tokens import decode_token, encode_token
+from tenure.runner.directories import check_directory, resolve_directory
 from tenure.runner.premises import Premises
-from tenure.runner.watch import Sources, WatchStream
-from tenure.store.journal import Log
+from tenure.runner.tools.offer import check_client_tools
+from tenure.runner.tools.shell import MAX_TIMEOUT_S
+from tenure.store.forking import fork
+from tenure.store.log import Log
 from tenure.store.tokens import Caller
-
-SEQ_TOKEN: TypeAdapter[int] = TypeAdapter(Count)
-PLACE_TOKEN = TypeAdapter(Place)
-CONTEXT_TOKEN: TypeAdapter[tuple[int, Place]] = TypeAdapter(tuple[Count, Place])
-SESSION_TOKEN: TypeAdapter[tuple[datetime, str]] = TypeAdapter(
-    tuple[AwareDatetime, Annotated[str, Field(pattern=f"^{ids.NAME.pattern}$")]]
-)
-END_OF_TIME = (datetime(9999, 1, 1, tzinfo=UTC), "")
-ABSOLUTE_PATH = re.compile(r"/[^\0]{0,4095}")
-SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class SessionService:
-    def __init__(self, log: Log, control: Control, sources: Sources, premises: Premises) -> None:
-        self._log, self._control, self._sources, self._premises = log, control, sources, premises
+    def __init__(self, log: Log, control: Control, premises: Premises) -> None:
+        self._log, self._control, self._premises = log, control, premises
 
     async def create_session(
         self, request: pb.CreateSessionRequest, caller: Caller
     ) -> pb.CreateSessionResponse:
         session_id = check_name("session_id", request.session_id or new_id("ses"))
+        if min(request.compaction.buffer, request.compaction.keep_tokens) < 0:
+            raise bad_request("compaction.buffer and compaction.keep_tokens must not be negative")
+        budget, client_tools = _settings(request)
         created = pb.SessionCreated(
             project=caller.project,
             workspace=check_name("workspace", request.workspace or self._premises.workspace),
-            directory=_check_directory(request.directory),
+            directory=check_directory(request.directory),
             model=request.model,
             compaction=request.compaction,
+            agent=request.agent,
+            budget=budget,
+            client_tools=client_tools,
         )
-        if min(request.compaction.buffer, request.compaction.keep_tokens) < 0:
-            raise bad_request("compaction.buffer and compaction.keep_tokens must not be negative")
-        if (
-            created.workspace == self._premises.workspace
-        ):  # Only its own runners see a workspace's files.
+        self._check_choice(created)
+        if created.workspace == self._premises.workspace:  # No other runner sees its files.
             created.directory = resolve_directory(created.directory, self._premises.roots)
-        self._check_model(created.model, created.workspace)
-        return pb.CreateSessionResponse(session=await self._control.create(session_id, created))
+        session = await self._control.create(session_id, [pb.Event(session_created=created)])
+        if session is None:
+            first = await self._log.events.page(session_id, -1, items=1)
+            if not first or first[0].session_created != created:
+                message = f"there is already a session {session_id!r}, with other settings"
+                raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
+            session = await self._find(session_id, caller)
+        return pb.CreateSessionResponse(session=session)
 
-    async def get_session(
-        self, request: pb.GetSessionRequest, caller: Caller
-    ) -> pb.GetSessionResponse:
-        return pb.GetSessionResponse(session=await self._find(request.session_id, caller))
+    async def update_session(
+        self, request: pb.UpdateSessionRequest, caller: Caller
+    ) -> pb.UpdateSessionResponse:
+        budget, client_tools = _settings(request)
+        updated = pb.SessionUpdated(budget=budget, client_tools=client_tools)
+        session = await self._control.change(
+            request.session_id, caller.project, lambda _: [pb.Event(session_updated=updated)]
+        )
+        return pb.UpdateSessionResponse(session=session)
 
-    async def list_sessions(
-        self, request: pb.ListSessionsRequest, caller: Caller
-    ) -> pb.ListSessionsResponse:
-        directory = request.directory and _check_directory(request.directory)
-        before = decode_token(SESSION_TOKEN, request.page_token, END_OF_TIME)
-        items = limits.page_items(request.page_size)
-        page, more = await self._log.sessions.page(caller.project, directory, before, items)
-        last = (page[-1].update_time.ToDatetime(UTC), page[-1].id) if more else None
-        return pb.ListSessionsResponse(
-            sessions=page, next_page_token=encode_token(SESSION_TOKEN, last)
+    async def fork_session(
+        self, request: pb.ForkSessionRequest, caller: Caller
+    ) -> pb.ForkSessionResponse:
+        fork_id = check_name("fork_id", request.fork_id or new_id("ses"))
+        source = await self._find(request.session_id, caller)
+        return pb.ForkSessionResponse(
+            session=await fork(self._log, source, request.message_id, fork_id)
         )
 
     async def delete_session(
@@ -87,6 +85,8 @@ class SessionService:
         limits.check_prompt(request.text)
         if request.delivery not in pb.Delivery.values():
             raise bad_request(f"there is no delivery {request.delivery}")
+        if len(request.agents) > limits.MENTIONED_AGENTS:
+            raise bad_request(f"a prompt mentions at most {limits.MENTIONED_AGENTS} agents")
         prompt = pb.Input(
             id=check_name("input_id", request.input_id or new_id("in")),
             text=request.text,
@@ -94,23 +94,48 @@ class SessionService:
             auto_approve=request.auto_approve,
             traceparent=traceparent_of(),
             pinned=request.pinned,
+            agents=[check_name("agents", name) for name in request.agents],
         )
-        wake = request.resume or not request.HasField("resume")
-        return await self._control.prompt(
-            request.session_id, caller.project, prompt, wake=wake, pinned_room=self._pinned_room
+        contents: list[bytes] = []
+        if request.attachments:
+            await self._find(request.session_id, caller)
+            allowed = self._premises.config.current().attachments
+            files, contents = await take_attachments(request.attachments, allowed)
+            prompt.files.extend(files)
+        return await self._control.admit(
+            request.session_id,
+            caller.project,
+            prompt,
+            wake=request.resume or not request.HasField("resume"),
+            contents=contents,
+            pinned_room=self._pinned_room,
         )
 
-    async def list_inputs(
-        self, request: pb.ListInputsRequest, caller: Caller
-    ) -> pb.ListInputsResponse:
-        session = await self._find(request.session_id, caller)
-        after_seq = decode_token(SEQ_TOKEN, request.page_token, -1)
-        items = limits.page_items(request.page_size)
-        page, more = await self._log.events.inbox(session.id, after_seq, items)
-        return pb.ListInputsResponse(
-            inputs=[event.input_admitted.input for event in page],
-            next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None),
-        )
+    async def cancel_input(
+        self, request: pb.CancelInputRequest, caller: Caller
+    ) -> pb.CancelInputResponse:
+        input_id = check_name("input_id", request.input_id)
+        session = await self._control.cancel(request.session_id, caller.project, input_id)
+        return pb.CancelInputResponse(session=session)
+
+    async def shell(self, request: pb.ShellRequest, caller: Caller) -> pb.ShellResponse:
+        if not request.command.strip() or len(request.command.encode()) > limits.COMMAND_BYTES:
+            raise bad_request("command must not be blank, or over 64 KiB")
+        if not 0 <= request.timeout_s <= MAX_TIMEOUT_S:
+            raise bad_request(f"timeout_s must be from 0 to {MAX_TIMEOUT_S}")
+        arguments = {"command": request.command, "timeout_s": request.timeout_s or None}
+        errand = _errand(request.input_id, request.command, "bash", arguments)
+        receipt = await self._control.admit(request.session_id, caller.project, errand)
+        return pb.ShellResponse(receipt=receipt)
+
+    async def revert_files(
+        self, request: pb.RevertFilesRequest, caller: Caller
+    ) -> pb.RevertFilesResponse:
+        message_id = request.message_id and check_name("message_id", request.message_id)
+        arguments = {"message_id": message_id, "force": request.force}
+        errand = _errand(request.input_id, "tenure revert", "revert", arguments)
+        receipt = await self._control.admit(request.session_id, caller.project, errand)
+        return pb.RevertFilesResponse(receipt=receipt)
 
     async def resume(self, request: pb.ResumeRequest, caller: Caller) -> pb.ResumeResponse:
         session = await self._control.change(request.session_id, caller.project, commands.resume)
@@ -129,16 +154,48 @@ class SessionService:
             approval_id=check_name("approval_id", request.approval_id),
             approved=request.approved,
             reason=request.reason,
+            always=request.always and request.approved,
         )
         session = await self._control.answer(request.session_id, caller.project, answer)
         return pb.ReplyApprovalResponse(session=session)
+
+    async def submit_tool_result(
+        self, request: pb.SubmitToolResultRequest, caller: Caller
+    ) -> pb.SubmitToolResultResponse:
+        call_id = check_name("call_id", request.call_id)
+        limits.check_result(request.output)
+        session = await self._find(request.session_id, caller)
+        allowed = self._premises.config.current().attachments
+        files, contents = await take_attachments(request.attachments, allowed)
+        shown_bytes = self._premises.output_bytes(session)
+        result, whole = await asyncio.to_thread(shorten, request.output, shown_bytes)
+        result.error = request.error[: limits.TOOL_ERROR_CHARACTERS]
+        result.files.extend(files)
+        ended = pb.ToolEnded(call_id=call_id, result=result)
+        contents += [whole] if whole else []
+        session = await self._control.submit(session.id, caller.project, ended, contents)
+        return pb.SubmitToolResultResponse(session=session)
+
+    async def switch_agent(
+        self, request: pb.SwitchAgentRequest, caller: Caller
+    ) -> pb.SwitchAgentResponse:
+        def switch(session: pb.Session) -> list[pb.Event]:
+            self._check_choice(pb.SessionCreated(workspace=session.workspace, agent=request.agent))
+            switched = copy(session)
+            switched.agent = request.agent
+            return commands.switch_agent(session, request.agent, self._pinned_room(switched))
+
+        session = await self._control.change(request.session_id, caller.project, switch)
+        return pb.SwitchAgentResponse(session=session)
 
     async def switch_model(
         self, request: pb.SwitchModelRequest, caller: Caller
     ) -> pb.SwitchModelResponse:
         def switch(session: pb.Session) -> list[pb.Event]:
-            self._check_model(request.model, session.workspace)
-            return commands.switch_model(session, request.model, self._pinned_room(request.model))
+            self._check_choice(pb.SessionCreated(workspace=session.workspace, model=request.model))
+            switched = copy(session)
+            switched.model = request.model
+            return commands.switch_model(session, request.model, self._pinned_room(switched))
 
         session = await self._control.change(request.session_id, caller.project, switch)
         return pb.SwitchModelResponse(session=session)
@@ -149,94 +206,42 @@ class SessionService:
         session = await self._control.change(request.session_id, caller.project, commands.compact)
         return pb.CompactSessionResponse(session=session)
 
-    def watch(
-        self, requests: AsyncIterator[pb.WatchRequest], caller: Caller
-    ) -> AsyncIterator[pb.WatchResponse]:
-        return WatchStream(self._sources, caller.project).frames(requests)
-
-    async def list_events(
-        self, request: pb.ListEventsRequest, caller: Caller
-    ) -> pb.ListEventsResponse:
-        session = await self._find(request.session_id, caller)
-        first = request.after_seq if request.HasField("after_seq") else -1
-        after_seq = decode_token(SEQ_TOKEN, request.page_token, first)
-        page = await self._log.events.page(
-            session.id, after_seq, limits.page_items(request.page_size)
-        )
-        more = page and page[-1].seq < session.last_seq
-        return pb.ListEventsResponse(
-            events=page, next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None)
-        )
-
-    async def list_messages(
-        self, request: pb.ListMessagesRequest, caller: Caller
-    ) -> pb.ListMessagesResponse:
-        session = await self._find(request.session_id, caller)
-        start = decode_token(PLACE_TOKEN, request.page_token, Place())
-        page, rest = await message_page(
-            self._log.events, session, start, limits.page_items(request.page_size)
-        )
-        return pb.ListMessagesResponse(
-            messages=page, next_page_token=encode_token(PLACE_TOKEN, rest)
-        )
-
-    async def get_context(
-        self, request: pb.GetContextRequest, caller: Caller
-    ) -> pb.GetContextResponse:
-        session = await self._find(request.session_id, caller)
-        first = (session.checkpoint_seq, Place(session.last_seq))
-        session.checkpoint_seq, start = decode_token(CONTEXT_TOKEN, request.page_token, first)
-        session.last_seq = start.seq
-        history = await self._log.fold(session)
-        response = pb.GetContextResponse()
-        if not request.page_token:
-            response.baseline = history.epoch.baseline if history.epoch else ""
-            with suppress(TenureError):  # With no model, there is no window to measure by.
-                setup = self._premises.agent_of(session).setup(session, history)
-                budget, meter = setup.counted_budget(), Meter(count_tokens)
-                response.tokens = meter.estimate(history, setup.model.name, budget)
-                response.context_tokens = budget.context
-                response.threshold_tokens = budget.threshold
-        page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
-        response.messages.extend(page)
-        response.next_page_token = encode_token(
-            CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest)
-        )
-        return response
-
-    async def read_content(
-        self, request: pb.ReadContentRequest, caller: Caller
-    ) -> pb.ReadContentResponse:
-        session = await self._find(request.session_id, caller)
-        if not SHA256.fullmatch(request.hash) or request.offset < 0:
-            raise bad_request("hash must be 64 hexadecimal digits, and offset not negative")
-        found = await self._log.events.content(
-            session.id, bytes.fromhex(request.hash), request.offset
-        )
-        if found is None:
-            message = f"session {session.id} stores no content {request.hash}"
-            raise TenureError(pb.ERROR_REASON_CONTENT_NOT_FOUND, message)
-        return found
-
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session
 
-    def _pinned_room(self, name: str) -> int:
-        with suppress(TenureError):
-            model = resolve_model(self._premises.config.current(), name)
-            return limits.pinned_room(model.settings.context or 0)
-        return limits.PINNED_BYTES
+    def _pinned_room(self, session: pb.Session) -> int:
+        return limits.pinned_room(self._premises.window_of(session))
 
-    def _check_model(self, name: str, workspace: str) -> None:
-        if len(name) > limits.MODEL_NAME_LENGTH:
+    def _check_choice(self, chosen: pb.SessionCreated) -> None:
+        """Of a model and an agent. Another workspace has its own config."""
+        if len(chosen.model) > limits.MODEL_NAME_LENGTH:
             raise bad_request(f"model is over {limits.MODEL_NAME_LENGTH} characters")
-        if (
-            name and workspace == self._premises.workspace
-        ):  # Another workspace has its own providers.
-            resolve_model(self._premises.config.current(), name)
+        check_name("agent", chosen.agent or "default")
+        if chosen.workspace == self._premises.workspace:
+            config = self._premises.config.current()
+            resolve_agent(config, chosen.agent)
+            if chosen.model:
+                resolve_model(config, chosen.model)
 
 
-def _check_directory(directory: str) -> str:
-    if not ABSOLUTE_PATH.fullmatch(directory):
-        raise bad_request(f"directory must be an absolute path, not {directory[:200]!r}")
-    return directory
+def _settings(
+    request: pb.CreateSessionRequest | pb.UpdateSessionRequest,
+) -> tuple[pb.SessionBudget | None, pb.ClientTools | None]:
+    if request.budget.tokens < 0 or not 0 <= request.budget.cost_usd < math.inf:
+        raise bad_request("a budget must be finite, and not negative")
+    check_client_tools(request.client_tools)
+    return (
+        request.budget if request.HasField("budget") else None,
+        request.client_tools if request.HasField("client_tools") else None,
+    )
+
+
+def _errand(input_id: str, shown: str, tool: str, arguments: object) -> pb.Input:
+    input_id = check_name("input_id", input_id or new_id("in"))
+    return pb.Input(
+        id=input_id,
+        text=shown,
+        delivery=pb.DELIVERY_STEER,
+        traceparent=traceparent_of(),
+        call=pb.ToolCall(id=input_id, name=tool, arguments=json.dumps(arguments)),
+    )

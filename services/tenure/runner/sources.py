@@ -1,4 +1,4 @@
-"""The five sources of the system context, as they are on disk now."""
+"""The sources of the system context, as they are on disk now."""
 
 import os
 import platform
@@ -28,8 +28,14 @@ class SourceError(Exception):
 
 class Surroundings:
     def __init__(
-        self, directory: str, roots: Sequence[str], home: str, config: ContextConfig
+        self,
+        directory: str,
+        roots: Sequence[str],
+        home: str,
+        config: ContextConfig,
+        troubles: Sequence[str],
     ) -> None:
+        self._troubles = [f"- {trouble}" for trouble in troubles if trouble]
         self._home = home
         self._folders = _from_project_root(directory, roots)
         self._environment = f"Working directory: {directory}\nPlatform: {platform.system()}"
@@ -55,6 +61,7 @@ class Surroundings:
                 sources[name] = Unreadable(well_formed(str(error)))
         lines = [f"- {name}: {path}" for name, path in self._references.items()]
         sources["reference directories"] = _listing("Other directories that you may read:", lines)
+        sources["missing tools"] = _listing("Tools that you lack for now:", self._troubles)
         return sources
 
     def skills(self) -> dict[str, Skill]:

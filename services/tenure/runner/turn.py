@@ -9,12 +9,13 @@ from opentelemetry.context import Context
 from tenure import v1 as pb
 from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
 from tenure.core.compaction.meter import Meter
+from tenure.core.files import TEXT, files_in
 from tenure.core.history import History
 from tenure.core.ids import new_id
 from tenure.core.plan import Ask
 from tenure.llm import spans
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, retry_delay_s
+from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, Rejected, retry_delay_s
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
@@ -87,6 +88,8 @@ class Turn:
             delay_s = 0.0  # A compaction comes first.
         elif isinstance(error, ReasoningRefused) and self._sent_signatures():
             ended.reasoning_refused, delay_s = True, 0.0
+        elif isinstance(error, Rejected) and self._sent_media():
+            ended.media_refused, delay_s = True, 0.0
         elif error.transient and attempt < model.provider.max_attempts:
             delay_s = retry_delay_s(error, attempt)
         else:
@@ -98,3 +101,8 @@ class Turn:
         history = self._history
         signed = (m.assistant for m in history.messages if m.seq >= history.signed_from_seq)
         return any(part.provider_metadata for answer in signed for part in answer.parts)
+
+    def _sent_media(self) -> bool:
+        first_seq = self._history.media_from_seq.get(self._setup.model.name, 0)
+        shown = (message for message in self._history.messages if message.seq >= first_seq)
+        return any(file.mime_type != TEXT for message in shown for file in files_in(message))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from tenure.core.calls import call_failed
 from tenure.hosting.telemetry import stamp
 from tenure.llm.draft import CUT_CALL, cut_call
 from tenure.runner.tools.base import Stop
+from tenure.runner.tools.toolbox import Outcome
 from tenure.runner.turn import Turn
 from tenure.store.journal import Journal, LeaseLost
 
@@ -20,8 +21,6 @@ from tenure.store.journal import Journal, LeaseLost
 # an answer, its results and the next turn's start are one commit.
 COMMIT_WITHIN_S = 0.05
 COMPACTION = "compaction"  # Its id among what runs.
-
-Outcome = tuple[pb.ToolResult, bytes | None]
 
 
 class Standing(Protocol):
@@ -40,7 +39,7 @@ class Workers:
 
     def __init__(self, journal: Journal, standing: Standing, bell: Bell) -> None:
         self._journal, self._standing, self._bell = journal, standing, bell
-        self._stop = Stop()
+        self._stop = Stop(lambda: standing.trusted)
         self._recorders: dict[str, Callable[[asyncio.Task[Any]], None]] = {}
         self.running: dict[str, asyncio.Task[Any]] = {}
         self.commit_by = 0.0  # When what is recorded must be durable.
@@ -102,16 +101,15 @@ class Workers:
             self._record(call_failed(call, CUT_CALL))
 
     def _record_result(self, call: pb.ToolCall, task: asyncio.Task[Outcome]) -> None:
-        result, content = task.result()
-        ended = pb.Event(tool_ended=pb.ToolEnded(call_id=call.id, result=result))
+        ended, contents = task.result()
         if call.state == pb.TOOL_STATE_RUNNING:
-            self._record(ended, content)
+            self._record(pb.Event(tool_ended=ended), contents)
             self.commit_by = 0
-        elif result.error != notes.SHUT_DOWN:  # The next runner runs a read-only call again.
-            self._record(ended, content)
+        elif ended.result.error != notes.SHUT_DOWN:  # The next runner runs a read-only call again.
+            self._record(pb.Event(tool_ended=ended), contents)
 
-    def _record(self, event: pb.Event, content: bytes | None = None) -> None:
+    def _record(self, event: pb.Event, contents: Sequence[bytes] = ()) -> None:
         if not self._journal.uncommitted:
             self.commit_by = time.monotonic() + COMMIT_WITHIN_S
         stamp([event], self._journal.history.last_input.traceparent)
-        self._journal.record(event, content)
+        self._journal.record(event, contents)

@@ -1,7 +1,7 @@
 """The one write to a log: fenced, atomic, safe to repeat, and shared by concurrent sessions."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -13,9 +13,12 @@ from tenure import v1 as pb
 from tenure.concurrency import Batcher
 from tenure.core import limits, phases
 from tenure.core.errors import session_not_found
-from tenure.core.summary import status_name, summarize
+from tenure.core.family import has_kin
+from tenure.core.summary import owes_work, status_name, summarize
+from tenure.core.usage import count_events
 from tenure.faults import fault_point
 from tenure.store.database import Database, Row, jsonb
+from tenure.store.sessions import USAGE_FIELDS
 
 # A larger commit goes by itself, like one that must wait for a lock, and holds up no other.
 GROUPED_BYTES = 256 * limits.KIB
@@ -42,6 +45,14 @@ class Claim:
     owner_id: str
 
 
+@dataclass(frozen=True, slots=True)
+class Original:
+    """The session whose events, as far as a fork's first commit has seen, the fork begins with."""
+
+    session_id: str
+    contents: Collection[str]
+
+
 class Commit:
     """Events, and the session as their writer saw it.
 
@@ -58,9 +69,10 @@ class Commit:
         phase: phases.Phase | None = None,
         contents: Sequence[bytes] = (),
         finishes_turn: bool = False,
+        original: Original | None = None,
     ) -> None:
         self.seen, self.events, self.claim, self.phase = seen, events, claim, phase
-        self.contents, self.finishes_turn = contents, finishes_turn
+        self.contents, self.finishes_turn, self.original = contents, finishes_turn, original
         self.after = summarize(seen, events)
         self.bodies = [_body(event) for event in events]
         self.size = sum(map(len, self.bodies)) + sum(map(len, contents))
@@ -77,7 +89,8 @@ class Appender:
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
         fault_point("before_commit")
-        row = await self._grouped(commit) if commit.size <= GROUPED_BYTES else None
+        small = commit.size <= GROUPED_BYTES and not commit.original
+        row = await self._grouped(commit) if small else None
         if row is None or row[0] == "locked":
             [row] = await self._call([commit], patient=True)
         outcome, final_seq, time = row
@@ -120,6 +133,7 @@ def _body(event: pb.Event) -> bytes:
 def _stamp(commit: Commit, final_seq: int, time: datetime) -> None:
     session = commit.after
     session.last_seq = final_seq
+    count_events(session.usage, commit.events)
     session.update_time.FromDatetime(time)
     if not session.HasField("create_time"):
         session.create_time.CopyFrom(session.update_time)
@@ -137,23 +151,37 @@ def _describe(commit: Commit, payload: bytearray) -> dict[str, Any]:
         payload.extend(data)
         return {"start": len(payload) - len(data) + 1, "size": len(data)}
 
-    releases = commit.phase in phases.FINAL
+    after, releases = commit.after, commit.phase in phases.FINAL
     row: dict[str, Any] = {
         "session_id": commit.seen.id,
         "seen_seq": commit.seen.last_seq,
         "sees_all": releases or commit.claim is not None,
         "releases": releases,
         "finishes_turn": commit.finishes_turn,
-        "status": status_name(commit.after.status),
-        "usage": [0, 0, 0, 0],
+        "status": status_name(after.status),
+        "owes_work": owes_work(after),
         "events": [],
     }
     if commit.phase is not None:
         row["phase"], row["after_phases"] = phases.NAMES[commit.phase], AFTER_PHASES[commit.phase]
     if commit.claim:
         row["execution_id"], row["owner_id"] = commit.claim.execution_id, commit.claim.owner_id
-    if commit.claim is None or commit.after != commit.seen:
-        row["summary"] = put(commit.after.SerializeToString())
+    if commit.claim is None or releases or after != commit.seen:
+        row["summary"] = put(after.SerializeToString()) | {
+            "project": after.project,
+            "workspace": after.workspace,
+            "directory": after.directory,
+            "parent_id": after.parent.session_id or None,
+            "family_news": has_kin(after),
+        }
+    if commit.original:
+        row["original"] = {
+            "id": commit.original.session_id,
+            "contents": [*commit.original.contents],
+        }
+    used = pb.Usage()
+    count_events(used, commit.events)
+    row["usage"] = [getattr(used, field) for field in USAGE_FIELDS]
     if commit.contents:
         row["contents"] = [put(content) for content in commit.contents]
     for index, event in enumerate(commit.events):
@@ -169,29 +197,23 @@ def _project(row: dict[str, Any], event: pb.Event, nth: int) -> None:
     match event.WhichOneof("body"):
         case "turn_started":
             row["turn"] = {"id": event.turn_started.message_id, "nth": nth}
-        case "answer_ended" | "compaction_ended" | "compaction_failed" as kind:
-            usage = getattr(event, kind).usage
-            row["usage"][0] += usage.input_tokens
-            row["usage"][1] += usage.output_tokens
-            row["usage"][2] += usage.cache_read_tokens
-            row["usage"][3] += usage.reasoning_tokens
-        case "session_created":
-            created = event.session_created
-            row["created"] = {
-                "project": created.project,
-                "workspace": created.workspace,
-                "directory": created.directory,
-            }
+        case "session_created" | "session_forked":
+            row["creates"] = True
         case "input_admitted":
             admitted = event.input_admitted
-            row["admitted"] = {
-                "id": admitted.input.id,
-                "delivery": "queue" if admitted.input.delivery == pb.DELIVERY_QUEUE else "steer",
-                "wake": admitted.wake,
-                "nth": nth,
-            }
-        case "input_promoted":
-            row.setdefault("promoted", []).append({"id": event.input_promoted.input_id, "nth": nth})
+            row.setdefault("admitted", []).append(
+                {
+                    "id": admitted.input.id,
+                    "delivery": "queue"
+                    if admitted.input.delivery == pb.DELIVERY_QUEUE
+                    else "steer",
+                    "wake": admitted.wake,
+                    "nth": nth,
+                }
+            )
+        case "input_promoted" | "input_cancelled" as kind:
+            left = {"id": getattr(event, kind).input_id, "cancelled": kind == "input_cancelled"}
+            row.setdefault("promoted", []).append(left | {"nth": nth})
         case "interrupt_requested":
             row["clears_wakes"] = True
         case "status_changed" if event.status_changed.status == pb.STATUS_FAILED:

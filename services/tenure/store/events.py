@@ -1,4 +1,4 @@
-"""Reading logs, inboxes and stored content."""
+"""Reading logs and inboxes."""
 
 from collections.abc import AsyncIterator
 from datetime import datetime
@@ -43,6 +43,18 @@ ADMISSIONS: Final = f"""
 select {COLUMNS} from session_event where session_id = %(session_id)s and seq in (
     select admitted_seq from session_input where session_id = %(session_id)s and id = any(%(ids)s)
 ) order by seq
+"""
+
+TURN: Final = """
+select turn, seq, coalesce(checkpoint_seq, 0) from (
+    select seq, type,
+           count(*) filter (where type = 'turn_started') over so_far as turn,
+           max(seq) filter (where type = 'compaction_ended') over so_far as checkpoint_seq
+    from session_event
+    where session_id = %(session_id)s and type in ('turn_started', 'compaction_ended')
+    window so_far as (order by seq)
+) as events
+where type = 'turn_started' and %(turn)s in (0, turn) order by seq desc limit 1
 """
 
 
@@ -92,24 +104,36 @@ class Events:
         rows = await self._database.fetch(ADMISSIONS, {"session_id": session_id, "ids": input_ids})
         return [_decode(session_id, *row) for row in rows]
 
-    async def approval_answers(self, session_id: str) -> list[pb.ApprovalAnswered]:
-        """The latest answers, newest first: enough to cover a whole turn's calls."""
+    async def input_state(self, session_id: str, input_id: str) -> str | None:
+        """`waiting`, `promoted` or `cancelled`."""
+        rows = await self._database.fetch(
+            "select case when cancelled then 'cancelled' when promoted_seq is null then 'waiting'"
+            " else 'promoted' end from session_input where session_id = %s and id = %s",
+            (session_id, input_id),
+        )
+        return rows[0][0] if rows else None
+
+    async def latest(
+        self, session_id: str, kind: str, items: int = limits.ANSWER_CALLS
+    ) -> list[pb.Event]:
+        """Of one kind, newest first. By default, enough to cover a whole turn's calls."""
         rows = await self._database.fetch(
             f"select {COLUMNS} from session_event"
-            " where session_id = %s and type = 'approval_answered' order by seq desc limit %s",
-            (session_id, limits.ANSWER_CALLS),
+            " where session_id = %s and type = %s order by seq desc limit %s",
+            (session_id, kind, items),
         )
-        return [_decode(session_id, *row).approval_answered for row in rows]
+        return [_decode(session_id, *row) for row in rows]
 
-    async def content(
-        self, session_id: str, digest: bytes, offset: int
-    ) -> pb.ReadContentResponse | None:
-        rows = await self._database.fetch(
-            "select substring(data from least(%s::bigint, length(data))::int + 1 for %s::int),"
-            " length(data) from session_content where session_id = %s and hash = %s",
-            (offset, limits.PAGE_BYTES, session_id, digest),
-        )
-        return pb.ReadContentResponse(data=rows[0][0], size_bytes=rows[0][1]) if rows else None
+    async def find_turn(self, session_id: str, turn: int) -> Row | None:
+        """The turn's number, its seq, and that of the checkpoint before it. Turn 0 is the last."""
+        rows = await self._database.fetch(TURN, {"session_id": session_id, "turn": turn})
+        return rows[0] if rows else None
+
+    async def id_at(self, session_id: str, seq: int) -> str:
+        """The id that the session had at an event: before a fork, that of its source."""
+        forks = await self.latest(session_id, "session_forked", limits.PAGE_ITEMS)
+        later = [event.session_forked.source_id for event in forks if event.seq > seq]
+        return later[-1] if later else session_id
 
     async def _read_pages(self, wants: list[_Want]) -> list[list[Row]]:
         pages: list[list[Row]] = [[] for _ in wants]

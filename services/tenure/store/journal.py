@@ -1,6 +1,6 @@
 """A writer's view of one log: the folds, and what it has learnt but not yet committed."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TypeVar
 
 import psycopg
@@ -9,32 +9,10 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
-from tenure.store.append import Announce, Appender, Claim, Commit, Refusal
-from tenure.store.database import Database
-from tenure.store.events import Events
-from tenure.store.sessions import Sessions
+from tenure.store.append import Claim, Commit, Refusal
+from tenure.store.log import Log
 
 T = TypeVar("T")
-
-
-class Log:
-    """Everything that reads or writes sessions' logs. `announce` hears of what is committed."""
-
-    def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
-        self.sessions, self.events = Sessions(database), Events(database)
-        self.appender, self.announce = Appender(database, announce), announce
-
-    async def fold(self, session: pb.Session) -> History:
-        """From the last checkpoint, so that the cost does not grow with the session."""
-        history = History()
-        events = self.events.between(session.id, session.checkpoint_seq - 1, session.last_seq)
-        async for event in events:
-            if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
-                waiting = list(event.compaction_ended.carry.inbox_ids)
-                for admission in await self.events.admissions(session.id, waiting):
-                    history.apply(admission)
-            history.apply(event)
-        return history
 
 
 class LeaseLost(BaseException):
@@ -52,7 +30,7 @@ class Journal:
 
     async def load(self) -> None:
         self.session = await self._read_session()
-        self.history = await _patiently(lambda: self._log.fold(self.session))
+        self.history = await patiently(lambda: self._log.fold(self.session))
 
     async def catch_up(self) -> None:
         """Take in what clients have added."""
@@ -62,18 +40,17 @@ class Journal:
             events = self._log.events.between(session.id, self.session.last_seq, session.last_seq)
             return [event async for event in events]
 
-        if missed := await _patiently(read):
+        if missed := await patiently(read):
             for event in missed:
                 self.history.apply(event)
             self._log.announce(session, missed)
         self.session = session
 
-    def record(self, event: pb.Event, content: bytes | None = None) -> None:
+    def record(self, event: pb.Event, contents: Sequence[bytes] = ()) -> None:
         """Add something that has happened, whatever else has. The next commit takes it along."""
         self.history.apply(event)
         self.uncommitted.append(event)
-        if content is not None:
-            self._contents.append(content)
+        self._contents += contents
 
     async def commit(
         self,
@@ -93,7 +70,7 @@ class Journal:
             finishes_turn=finishes_turn,
         )
         try:
-            outcome = await _patiently(lambda: self._log.appender.append(commit))
+            outcome = await patiently(lambda: self._log.appender.append(commit))
         except psycopg.Error as error:
             if not self._contents:
                 raise
@@ -108,23 +85,28 @@ class Journal:
             self.history.apply(event)
         return True
 
+    async def stored(self, hashes: Collection[str]) -> dict[str, bytes]:
+        return await patiently(lambda: self._log.contents.by_hash(self.session.id, hashes))
+
     async def _read_session(self) -> pb.Session:
-        head = await _patiently(lambda: self._log.sessions.head(self.session.id))
+        head = await patiently(lambda: self._log.sessions.head(self.session.id))
         if not head.lease or Claim(head.lease.execution_id, head.lease.owner_id) != self._claim:
             raise LeaseLost
         return head.session
 
     def _forget_outputs(self, error: psycopg.Error) -> TenureError:
-        """Keep the results but not their full outputs, so that the failure can be committed."""
+        """Keep the results but not what they store, so that the failure can be committed."""
         self._contents = []
         for event in self.uncommitted:
             if event.HasField("tool_ended"):
                 event.tool_ended.result.ClearField("full_output")
+                event.tool_ended.result.ClearField("files")
+                event.tool_ended.ClearField("changes")
         message = f"a tool's output could not be stored: {error.diag.message_primary}"
         return TenureError(pb.ERROR_REASON_TOOL_OUTPUT_NOT_STORED, message)
 
 
-async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
     """Wait out Postgres. The lease bounds the wait: when it ends, the execution is cancelled."""
     while True:
         try:

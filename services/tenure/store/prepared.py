@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from tenure import v1 as pb
 from tenure.store.database import Database
 
 # The row is taken if it is for an older checkpoint or another model, or if its preparer is gone.
@@ -34,7 +33,6 @@ class Basis(NamedTuple):
 @dataclass(frozen=True)
 class Prepared:
     summary: str
-    usage: pb.Usage
     cut_seq: int  # The last message that it covers.
 
 
@@ -50,9 +48,7 @@ class PreparedSummaries:
     async def finish(self, basis: Basis, preparer_id: str, prepared: Prepared | None) -> None:
         state, cut_seq, data = "failed", None, None
         if prepared:
-            checkpoint = pb.CompactionMessage(summary=prepared.summary)
-            ended = pb.CompactionEnded(checkpoint=checkpoint, usage=prepared.usage)
-            state, cut_seq, data = "ready", prepared.cut_seq, ended.SerializeToString()
+            state, cut_seq, data = "ready", prepared.cut_seq, prepared.summary.encode()
         await self._database.fetch(
             "update session_prepared_summary set state = %s, cut_seq = %s, data = %s"
             " where session_id = %s and preparer_id = %s",
@@ -68,7 +64,4 @@ class PreparedSummaries:
             basis,
         )
         state, cut_seq, data = rows[0] if rows else ("missing", None, None)
-        if data is None:
-            return state, None
-        ended = pb.CompactionEnded.FromString(data)
-        return state, Prepared(ended.checkpoint.summary, ended.usage, cut_seq)
+        return state, None if data is None else Prepared(data.decode(), cut_seq)

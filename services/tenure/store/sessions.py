@@ -1,5 +1,7 @@
 """Reading and deleting sessions."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Final
@@ -14,7 +16,8 @@ from tenure.store.leases import decode_lease
 
 COLUMNS: Final = """
     s.summary, s.last_seq, s.time_created, s.time_updated,
-    s.input_tokens, s.output_tokens, s.cache_read_tokens, s.reasoning_tokens, lease.*
+    s.input_tokens, s.output_tokens, s.cache_read_tokens, s.cache_write_tokens, s.reasoning_tokens,
+    s.cost_usd, lease.*
 """
 # The limit keeps the planner from joining the whole view before it looks for one session.
 WITH_LEASE: Final = (
@@ -25,6 +28,38 @@ HEADS: Final = f"""
 select {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
 lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
 """
+
+# The leases are as they were before it.
+DELETE: Final = """
+with recursive doomed as (
+    select id, project from session where id = any(%s)
+    union
+    select s.id, s.project from session s
+    join doomed on s.parent_id = doomed.id and s.project = doomed.project
+), deleted as (
+    delete from session where id = any(array(
+        select id from session where id = any(array(select id from doomed)) order by id for update
+    ))
+)
+select * from session_lease where session_id = any(array(select id from doomed))
+"""
+
+FAMILY_NEWS: Final = f"""
+select {COLUMNS} from (
+    select * from session
+    where family_news and workspace = %s and time_updated < now() - %s * interval '1 s'
+    order by time_updated limit 500
+) s {WITH_LEASE}
+"""
+
+USAGE_FIELDS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "cost_usd",
+)
 
 RECENT_FIRST: Final = "order by time_updated desc, id desc"
 
@@ -77,8 +112,27 @@ class Sessions:
         )
         return [_decode(row[:-1]).session for row in rows], bool(rows) and rows[-1][-1]
 
-    async def delete(self, session_id: str) -> None:
-        await self._database.fetch("delete from session where id = %s", [session_id])
+    async def until(self, session: pb.Session, done: Callable[[pb.Session], bool]) -> pb.Session:
+        pause_s = 0.002
+        while not done(session):
+            await asyncio.sleep(pause_s := min(2 * pause_s, 0.05))
+            session = (await self.head(session.id)).session
+        return session
+
+    async def delete(self, session_ids: list[str]) -> list[pb.Lease]:
+        """With their subagents. Returns the leases that this has ended."""
+        return list(map(decode_lease, await self._database.fetch(DELETE, [session_ids])))
+
+    async def with_family_news(self, workspace: str, older_than_s: float) -> list[pb.Session]:
+        rows = await self._database.fetch(FAMILY_NEWS, (workspace, older_than_s))
+        return [_decode(row).session for row in rows]
+
+    async def clear_family_news(self, seen: pb.Session) -> None:
+        await self._database.fetch(
+            "update session set family_news = false"
+            " where id = %s and family_news and summary_seq <= %s",
+            (seen.id, seen.last_seq),
+        )
 
     async def heads(self, session_ids: list[str]) -> list[Head | None]:
         rows = await self._database.fetch(HEADS, [jsonb(list(set(session_ids)))])
@@ -92,10 +146,8 @@ def _decode(row: Row) -> Head:
     session.last_seq = last_seq
     session.create_time.FromDatetime(created)
     session.update_time.FromDatetime(updated)
-    usage = session.usage
-    usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.reasoning_tokens = row[
-        4:8
-    ]
-    lease = decode_lease(row[8:]) if row[8] else None
+    for field, amount in zip(USAGE_FIELDS, row[4:10], strict=True):
+        setattr(session.usage, field, amount)
+    lease = decode_lease(row[10:]) if row[10] else None
     session.owner_id = lease.owner_id if lease else ""
     return Head(session, lease)

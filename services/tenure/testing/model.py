@@ -28,8 +28,12 @@ class Request:
     protocol: str
     session_id: str
     headers: Mapping[str, str]
-    body: Json
+    raw: bytes
     received_at: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def body(self) -> Json:
+        return dict(json.loads(self.raw))
 
     @property
     def messages(self) -> list[Json]:
@@ -45,6 +49,11 @@ class Request:
     def tokens(self) -> int:
         pieces = [*self.messages, *self.body.get("tools", ())]
         return sum(_count("\n".join(_strings(piece))) + 4 for piece in pieces)
+
+    @property
+    def files(self) -> list[tuple[str, bytes]]:
+        """The MIME type and the bytes of each image and PDF."""
+        return [file for message in self.messages for file in message.get("files", ())]
 
     def texts(self, role: str) -> list[str]:
         return [message["content"] or "" for message in self.messages if message["role"] == role]
@@ -79,8 +88,7 @@ class ScriptedModel:
         self.requests: list[Request] = []
         self.windows: dict[str, int] = {}
         self.broken_rules: list[str] = []
-        self._script = deque(script)
-        self._scripts: dict[str, deque[Script]] = defaultdict(deque)
+        self._scripts: dict[str | None, deque[Script]] = defaultdict(deque, {None: deque(script)})
         self._summaries: dict[str, deque[Script]] = defaultdict(deque)
         self._call_numbers = itertools.count(1)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
@@ -97,9 +105,13 @@ class ScriptedModel:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
 
-    def script(self, session_id: str, *script: Script) -> None:
-        """Add to one session's own script, which goes before the shared one."""
+    def script(self, session_id: str | None, *script: Script) -> None:
+        """Add to one session's own script or, with None, to the shared one, which goes second."""
         self._scripts[session_id].extend(script)
+
+    def forget(self, session_id: str | None) -> None:
+        """Drop what is left of a script."""
+        self._scripts[session_id].clear()
 
     def script_summaries(self, session_id: str, *script: Script) -> None:
         self._summaries[session_id].extend(script)
@@ -127,7 +139,7 @@ class ScriptedModel:
 
     async def _answer(self, http: web.Request) -> web.StreamResponse:
         request = Request(
-            PATHS[http.path], http.headers.get("X-Session-Id", ""), http.headers, await http.json()
+            PATHS[http.path], http.headers.get("X-Session-Id", ""), http.headers, await http.read()
         )
         self.requests.append(request)
         answer = self._next(request)
@@ -153,7 +165,7 @@ class ScriptedModel:
         if window and request.tokens + request.body.get("max_tokens", 0) > window:
             message = f"This model's maximum context length is {window} tokens."
             return Refusal(400, message, "context_length_exceeded")
-        script = self._scripts.get(request.session_id) or self._script
+        script = self._scripts.get(request.session_id) or self._scripts[None]
         if request.is_summary:
             script = self._summaries.get(request.session_id) or deque([SUMMARY])
         if not script:

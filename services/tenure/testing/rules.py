@@ -4,6 +4,7 @@ A request of any protocol is first read as Chat Completions messages, which brea
 are its protocol's own. The rules that all share are then checked on those.
 """
 
+import base64
 import json
 import re
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def _require(holds: object, rule: str) -> None:
 
 def read_messages(protocol: str, body: Json) -> list[Json]:
     if protocol == "chat":
-        return list(body["messages"])
+        return [m | _said(m["content"]) if m["role"] == "user" else m for m in body["messages"]]
     if protocol == "responses":
         system, messages = body.get("instructions"), _from_responses(body["input"])
     else:
@@ -67,6 +68,33 @@ def _is_object(arguments: str) -> bool:
         return False
 
 
+def _said(content: str | list[Json]) -> Json:
+    """A user's blocks as text and, if there are any, `files`: a MIME type and bytes each."""
+    if isinstance(content, str):
+        return {"content": content}
+    files = [_file(block) for block in content if "text" not in block]
+    text = "".join(block.get("text", "") for block in content)
+    return {"content": text, "files": files} if files else {"content": text}
+
+
+def _file(block: Json) -> tuple[str, bytes]:
+    match block:
+        case {"type": "image" | "document", "source": {"type": "base64", **source}}:
+            url = f"data:{source['media_type']};base64,{source['data']}"
+        case (
+            {"type": "image_url", "image_url": {"url": url}}
+            | {"type": "file", "file": {"filename": str(), "file_data": url}}
+            | {"type": "input_image", "image_url": url}
+            | {"type": "input_file", "filename": str(), "file_data": url}
+        ):
+            pass
+        case _:
+            raise BrokenRule(f"a block of type {block['type']} is malformed")
+    mime_type, _, data = url.removeprefix("data:").partition(";base64,")
+    _require(mime_type.startswith("image/") == ("image" in block["type"]), "a file's type is wrong")
+    return mime_type, base64.b64decode(data, validate=True)
+
+
 def _call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
@@ -75,7 +103,7 @@ def _from_responses(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
     for item, following in zip(items, [*items[1:], {"role": "user"}], strict=True):
         _require("id" not in item, "an item has an id, though nothing is stored")
-        text = "".join(block["text"] for block in item.get("content", ()))
+        text = _said(item.get("content", []))["content"]
         if item["type"] == "reasoning":
             _require(item.get("encrypted_content") or text, "reasoning has no content")
             alone = following.get("role") == "user" or "output" in following
@@ -85,7 +113,7 @@ def _from_responses(items: list[Json]) -> list[Json]:
                 {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
             )
         elif item.get("role") == "user":
-            messages.append({"role": "user", "content": text})
+            messages.append({"role": "user", **_said(item["content"])})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "tool_calls": []})
@@ -100,7 +128,7 @@ def _from_responses(items: list[Json]) -> list[Json]:
 def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
     for number, turn in enumerate(turns):
         _require(turn["role"] == ("user", "assistant")[number % 2], "roles do not alternate")
-        texts, calls = [], list[Json]()
+        texts, calls = list[list[Json]](), list[Json]()
         hosted = [b for b in turn["content"] if b["type"].endswith(("_tool_use", "_tool_result"))]
         begun, ended = ({b[key] for b in hosted if key in b} for key in ("id", "tool_use_id"))
         _require(begun == ended, "a server tool's call and result are not paired")
@@ -108,7 +136,9 @@ def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
             _require(not calls or block["type"] == "tool_use", "something follows a call")
             if block["type"] == "text":
                 _require(block["text"].strip(), "a text block is empty")
-                texts.append(block["text"])
+                texts.append([block])
+            elif block["type"] in ("image", "document"):
+                texts[-1].append(block)
             elif block["type"] == "thinking":
                 _require(block["signature"], "thinking is not signed")
             elif block["type"] == "tool_use":
@@ -121,6 +151,10 @@ def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
                     "content": block["content"],
                 }
         if turn["role"] == "assistant":
-            yield {"role": "assistant", "content": "".join(texts), "tool_calls": calls}
+            yield {
+                "role": "assistant",
+                "content": "".join(each[0]["text"] for each in texts),
+                "tool_calls": calls,
+            }
         else:
-            yield from ({"role": "user", "content": text} for text in texts)
+            yield from ({"role": "user", **_said(blocks)} for blocks in texts)

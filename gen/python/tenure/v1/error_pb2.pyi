@@ -74,6 +74,22 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """DATA_LOSS. The epoch's snapshot cannot be read. The epoch is reset, so the next run works."""
     ERROR_REASON_TOO_MUCH_PINNED: _ErrorReason.ValueType  # 25
     """RESOURCE_EXHAUSTED. Pinned inputs would take too much of every request."""
+    ERROR_REASON_ATTACHMENT_REFUSED: _ErrorReason.ValueType  # 26
+    """INVALID_ARGUMENT. The file is too large or of an unknown type, or its URL may not be fetched."""
+    ERROR_REASON_INPUT_NOT_WAITING: _ErrorReason.ValueType  # 27
+    """FAILED_PRECONDITION. The input is unknown, or already part of the history."""
+    ERROR_REASON_CALL_NOT_PENDING: _ErrorReason.ValueType  # 28
+    """FAILED_PRECONDITION. The call is unknown, or has another result."""
+    ERROR_REASON_AGENT_NOT_RESOLVED: _ErrorReason.ValueType  # 29
+    """FAILED_PRECONDITION. The config has no such agent."""
+    ERROR_REASON_BUDGET_EXHAUSTED: _ErrorReason.ValueType  # 30
+    """RESOURCE_EXHAUSTED. The session has used its budget. `UpdateSession` can raise it."""
+    ERROR_REASON_MESSAGE_NOT_FOUND: _ErrorReason.ValueType  # 31
+    """NOT_FOUND. The session has no such message or turn."""
+    ERROR_REASON_SESSION_BUSY: _ErrorReason.ValueType  # 32
+    """FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
+    ERROR_REASON_UNDECODABLE: _ErrorReason.ValueType  # 33
+    """INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call or a run failed.
@@ -133,6 +149,22 @@ ERROR_REASON_CONTEXT_SNAPSHOT_UNDECODABLE: ErrorReason.ValueType  # 24
 """DATA_LOSS. The epoch's snapshot cannot be read. The epoch is reset, so the next run works."""
 ERROR_REASON_TOO_MUCH_PINNED: ErrorReason.ValueType  # 25
 """RESOURCE_EXHAUSTED. Pinned inputs would take too much of every request."""
+ERROR_REASON_ATTACHMENT_REFUSED: ErrorReason.ValueType  # 26
+"""INVALID_ARGUMENT. The file is too large or of an unknown type, or its URL may not be fetched."""
+ERROR_REASON_INPUT_NOT_WAITING: ErrorReason.ValueType  # 27
+"""FAILED_PRECONDITION. The input is unknown, or already part of the history."""
+ERROR_REASON_CALL_NOT_PENDING: ErrorReason.ValueType  # 28
+"""FAILED_PRECONDITION. The call is unknown, or has another result."""
+ERROR_REASON_AGENT_NOT_RESOLVED: ErrorReason.ValueType  # 29
+"""FAILED_PRECONDITION. The config has no such agent."""
+ERROR_REASON_BUDGET_EXHAUSTED: ErrorReason.ValueType  # 30
+"""RESOURCE_EXHAUSTED. The session has used its budget. `UpdateSession` can raise it."""
+ERROR_REASON_MESSAGE_NOT_FOUND: ErrorReason.ValueType  # 31
+"""NOT_FOUND. The session has no such message or turn."""
+ERROR_REASON_SESSION_BUSY: ErrorReason.ValueType  # 32
+"""FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
+ERROR_REASON_UNDECODABLE: ErrorReason.ValueType  # 33
+"""INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

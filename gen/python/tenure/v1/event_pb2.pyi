@@ -74,6 +74,13 @@ class Event(_message.Message):
     CONTEXT_STARTED_FIELD_NUMBER: _builtins.int
     CONTEXT_UPDATED_FIELD_NUMBER: _builtins.int
     CONTEXT_RESET_FIELD_NUMBER: _builtins.int
+    INPUT_CANCELLED_FIELD_NUMBER: _builtins.int
+    AGENT_SWITCHED_FIELD_NUMBER: _builtins.int
+    SESSION_UPDATED_FIELD_NUMBER: _builtins.int
+    TOOL_DELEGATED_FIELD_NUMBER: _builtins.int
+    CHILD_CHANGED_FIELD_NUMBER: _builtins.int
+    SUMMARY_PREPARED_FIELD_NUMBER: _builtins.int
+    SESSION_FORKED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session_id: _builtins.str
     seq: _builtins.int
@@ -126,6 +133,20 @@ class Event(_message.Message):
     def context_updated(self) -> Global___ContextUpdated: ...
     @_builtins.property
     def context_reset(self) -> Global___ContextReset: ...
+    @_builtins.property
+    def input_cancelled(self) -> Global___InputCancelled: ...
+    @_builtins.property
+    def agent_switched(self) -> Global___AgentSwitched: ...
+    @_builtins.property
+    def session_updated(self) -> Global___SessionUpdated: ...
+    @_builtins.property
+    def tool_delegated(self) -> Global___ToolDelegated: ...
+    @_builtins.property
+    def child_changed(self) -> Global___ChildChanged: ...
+    @_builtins.property
+    def summary_prepared(self) -> Global___SummaryPrepared: ...
+    @_builtins.property
+    def session_forked(self) -> Global___SessionForked: ...
     def __init__(
         self,
         *,
@@ -155,12 +176,19 @@ class Event(_message.Message):
         context_started: Global___ContextStarted | None = ...,
         context_updated: Global___ContextUpdated | None = ...,
         context_reset: Global___ContextReset | None = ...,
+        input_cancelled: Global___InputCancelled | None = ...,
+        agent_switched: Global___AgentSwitched | None = ...,
+        session_updated: Global___SessionUpdated | None = ...,
+        tool_delegated: Global___ToolDelegated | None = ...,
+        child_changed: Global___ChildChanged | None = ...,
+        summary_prepared: Global___SummaryPrepared | None = ...,
+        session_forked: Global___SessionForked | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "session_created", b"session_created", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "session_created", b"session_created", "session_forked", b"session_forked", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "id", b"id", "input_admitted", b"input_admitted", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "seq", b"seq", "session_created", b"session_created", "session_id", b"session_id", "status_changed", b"status_changed", "synthetic_added", b"synthetic_added", "time", b"time", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "id", b"id", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_id", b"session_id", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched", "compaction_requested", "compaction_started", "compaction_ended", "compaction_failed", "context_started", "context_updated", "context_reset"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched", "compaction_requested", "compaction_started", "compaction_ended", "compaction_failed", "context_started", "context_updated", "context_reset", "input_cancelled", "agent_switched", "session_updated", "tool_delegated", "child_changed", "summary_prepared", "session_forked"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -177,12 +205,23 @@ class SessionCreated(_message.Message):
     DIRECTORY_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     COMPACTION_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     workspace: _builtins.str
     directory: _builtins.str
     model: _builtins.str
+    agent: _builtins.str
     @_builtins.property
     def compaction(self) -> _session_pb2.CompactionSettings: ...
+    @_builtins.property
+    def budget(self) -> _session_pb2.SessionBudget: ...
+    @_builtins.property
+    def client_tools(self) -> Global___ClientTools: ...
+    @_builtins.property
+    def parent(self) -> _session_pb2.Parent: ...
     def __init__(
         self,
         *,
@@ -191,14 +230,93 @@ class SessionCreated(_message.Message):
         directory: _builtins.str = ...,
         model: _builtins.str = ...,
         compaction: _session_pb2.CompactionSettings | None = ...,
+        agent: _builtins.str = ...,
+        budget: _session_pb2.SessionBudget | None = ...,
+        client_tools: Global___ClientTools | None = ...,
+        parent: _session_pb2.Parent | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools", "compaction", b"compaction", "parent", b"parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction", "directory", b"directory", "model", b"model", "project", b"project", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "client_tools", b"client_tools", "compaction", b"compaction", "directory", b"directory", "model", b"model", "parent", b"parent", "project", b"project", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionCreated: _TypeAlias = SessionCreated  # noqa: Y015
+
+@_typing.final
+class SessionUpdated(_message.Message):
+    """Each field that is set replaces the session's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUDGET_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def budget(self) -> _session_pb2.SessionBudget: ...
+    @_builtins.property
+    def client_tools(self) -> Global___ClientTools: ...
+    def __init__(
+        self,
+        *,
+        budget: _session_pb2.SessionBudget | None = ...,
+        client_tools: Global___ClientTools | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionUpdated: _TypeAlias = SessionUpdated  # noqa: Y015
+
+@_typing.final
+class ClientTools(_message.Message):
+    """Tools that a client carries out. At most 128, and 256 KiB in all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolDefinition]: ...
+    def __init__(
+        self,
+        *,
+        tools: _abc.Iterable[Global___ToolDefinition] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClientTools: _TypeAlias = ClientTools  # noqa: Y015
+
+@_typing.final
+class SessionForked(_message.Message):
+    """The events before this one are copies of another session's. From here the two go their own ways:
+    usage starts at nothing, and the inbox is empty.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_ID_FIELD_NUMBER: _builtins.int
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    source_id: _builtins.str
+    message_id: _builtins.str
+    """The last message that was asked for; empty if that was the whole session."""
+    def __init__(
+        self,
+        *,
+        source_id: _builtins.str = ...,
+        message_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message_id", b"message_id", "source_id", b"source_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionForked: _TypeAlias = SessionForked  # noqa: Y015
 
 @_typing.final
 class StatusChanged(_message.Message):
@@ -207,7 +325,10 @@ class StatusChanged(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
     status: _session_pb2.Status.ValueType
+    parked: _builtins.bool
+    """Set with waiting, and with busy if only subagents are at work."""
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set with failed and retrying."""
@@ -222,10 +343,11 @@ class StatusChanged(_message.Message):
         status: _session_pb2.Status.ValueType = ...,
         error: _error_pb2.Failure | None = ...,
         retry: _session_pb2.Retry | None = ...,
+        parked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "parked", b"parked", "retry", b"retry", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -259,7 +381,7 @@ Global___InputAdmitted: _TypeAlias = InputAdmitted  # noqa: Y015
 
 @_typing.final
 class InputPromoted(_message.Message):
-    """An input left the inbox and became a user message."""
+    """An input left the inbox and became a user or shell message."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -277,6 +399,31 @@ class InputPromoted(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InputPromoted: _TypeAlias = InputPromoted  # noqa: Y015
+
+@_typing.final
+class InputCancelled(_message.Message):
+    """An input left the inbox unanswered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUT_ID_FIELD_NUMBER: _builtins.int
+    PINNED_BYTES_FIELD_NUMBER: _builtins.int
+    input_id: _builtins.str
+    pinned_bytes: _builtins.int
+    """What it had added to `Session.pinned_bytes`."""
+    def __init__(
+        self,
+        *,
+        input_id: _builtins.str = ...,
+        pinned_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_id", b"input_id", "pinned_bytes", b"pinned_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputCancelled: _TypeAlias = InputCancelled  # noqa: Y015
 
 @_typing.final
 class TurnStarted(_message.Message):
@@ -413,12 +560,15 @@ class AnswerEnded(_message.Message):
     RETRY_FIELD_NUMBER: _builtins.int
     LEARNT_CONTEXT_FIELD_NUMBER: _builtins.int
     REASONING_REFUSED_FIELD_NUMBER: _builtins.int
+    MEDIA_REFUSED_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     finish: _message_pb2.Finish.ValueType
     learnt_context: _builtins.int
     """Set if the request was refused as too long: the window, in tokens, that this suggests."""
     reasoning_refused: _builtins.bool
     """The provider refused signed reasoning. Later requests leave out all that came before."""
+    media_refused: _builtins.bool
+    """The provider refused a request with images or PDFs. This model is now given only their names."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Part]: ...
     @_builtins.property
@@ -440,10 +590,11 @@ class AnswerEnded(_message.Message):
         retry: _session_pb2.Retry | None = ...,
         learnt_context: _builtins.int = ...,
         reasoning_refused: _builtins.bool = ...,
+        media_refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "media_refused", b"media_refused", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -478,22 +629,129 @@ class ToolEnded(_message.Message):
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    CHANGES_UNKNOWN_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
+    changes_unknown: _builtins.str
+    """Set if the call may have changed files that `changes` lacks: why they are missing."""
     @_builtins.property
     def result(self) -> _message_pb2.ToolResult: ...
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]: ...
     def __init__(
         self,
         *,
         call_id: _builtins.str = ...,
         result: _message_pb2.ToolResult | None = ...,
+        changes: _abc.Iterable[Global___FileChange] | None = ...,
+        changes_unknown: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "changes", b"changes", "changes_unknown", b"changes_unknown", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ToolEnded: _TypeAlias = ToolEnded  # noqa: Y015
+
+@_typing.final
+class FileChange(_message.Message):
+    """A regular file that was made, changed or removed while a call ran."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    AFTER_HASH_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Absolute."""
+    mode: _builtins.int
+    """Its permission bits before."""
+    after_hash: _builtins.str
+    """The SHA-256 of what it became, which is not stored. Empty if it was removed."""
+    @_builtins.property
+    def before(self) -> _message_pb2.Content:
+        """Stored. Unset if there was no file."""
+
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        before: _message_pb2.Content | None = ...,
+        mode: _builtins.int = ...,
+        after_hash: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["before", b"before"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_hash", b"after_hash", "before", b"before", "mode", b"mode", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FileChange: _TypeAlias = FileChange  # noqa: Y015
+
+@_typing.final
+class ToolDelegated(_message.Message):
+    """A call was handed to a client or to a subagent. Its `ToolEnded` comes from there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: _builtins.int
+    CHILD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def call(self) -> _session_pb2.PendingCall: ...
+    @_builtins.property
+    def child(self) -> _session_pb2.Child: ...
+    def __init__(
+        self,
+        *,
+        call: _session_pb2.PendingCall | None = ...,
+        child: _session_pb2.Child | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "child", b"child"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "child", b"child"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolDelegated: _TypeAlias = ToolDelegated  # noqa: Y015
+
+@_typing.final
+class ChildChanged(_message.Message):
+    """News of a subagent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    APPROVALS_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    ended: _builtins.bool
+    """It has stopped, and this is the last news of it."""
+    @_builtins.property
+    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.Approval]:
+        """All that it has open now."""
+
+    @_builtins.property
+    def usage(self) -> _message_pb2.Usage:
+        """Set when it has ended."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        approvals: _abc.Iterable[_session_pb2.Approval] | None = ...,
+        ended: _builtins.bool = ...,
+        usage: _message_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "ended", b"ended", "session_id", b"session_id", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChildChanged: _TypeAlias = ChildChanged  # noqa: Y015
 
 @_typing.final
 class ApprovalRequested(_message.Message):
@@ -522,20 +780,24 @@ class ApprovalAnswered(_message.Message):
     APPROVAL_ID_FIELD_NUMBER: _builtins.int
     APPROVED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    ALWAYS_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     approved: _builtins.bool
     reason: _builtins.str
     """Why it was denied. The model sees this."""
+    always: _builtins.bool
+    """The same tool and subject need no approval again in this session."""
     def __init__(
         self,
         *,
         approval_id: _builtins.str = ...,
         approved: _builtins.bool = ...,
         reason: _builtins.str = ...,
+        always: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approved", b"approved", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always", b"always", "approval_id", b"approval_id", "approved", b"approved", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -618,6 +880,50 @@ class ModelSwitched(_message.Message):
 Global___ModelSwitched: _TypeAlias = ModelSwitched  # noqa: Y015
 
 @_typing.final
+class AgentSwitched(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    message_id: _builtins.str
+    agent: _builtins.str
+    def __init__(
+        self,
+        *,
+        message_id: _builtins.str = ...,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "message_id", b"message_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AgentSwitched: _TypeAlias = AgentSwitched  # noqa: Y015
+
+@_typing.final
+class SummaryPrepared(_message.Message):
+    """Requests were made for a summary ahead of its checkpoint, which may never use it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def usage(self) -> _message_pb2.Usage: ...
+    def __init__(
+        self,
+        *,
+        usage: _message_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SummaryPrepared: _TypeAlias = SummaryPrepared  # noqa: Y015
+
+@_typing.final
 class CompactionRequested(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -669,7 +975,7 @@ class CompactionEnded(_message.Message):
     def checkpoint(self) -> _message_pb2.CompactionMessage: ...
     @_builtins.property
     def usage(self) -> _message_pb2.Usage:
-        """Of the requests for the summary."""
+        """Of the requests for the summary, but for those that `SummaryPrepared` has counted."""
 
     @_builtins.property
     def carry(self) -> Global___Carry: ...
@@ -725,6 +1031,7 @@ class Carry(_message.Message):
     LEARNT_CONTEXTS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
+    GRANTS_FIELD_NUMBER: _builtins.int
     auto_approve: _builtins.bool
     step: _builtins.int
     turn_owed: _builtins.bool
@@ -750,6 +1057,10 @@ class Carry(_message.Message):
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Message]:
         """The system messages of that epoch, which stay in the context until another replaces it."""
 
+    @_builtins.property
+    def grants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Digests of what was approved with `always`."""
+
     def __init__(
         self,
         *,
@@ -763,10 +1074,11 @@ class Carry(_message.Message):
         learnt_contexts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         epoch: Global___Epoch | None = ...,
         updates: _abc.Iterable[_message_pb2.Message] | None = ...,
+        grants: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failed_answer", b"failed_answer", "last_input", b"last_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "grants", b"grants", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,41 +26,47 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tenure.v1 import error_pb2 as tenure_dot_v1_dot_error__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tenure/v1/message.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\"\x82\x03\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04user\x18\x04 \x01(\x0b\x32\x16.tenure.v1.UserMessageH\x00\x12\x30\n\tassistant\x18\x05 \x01(\x0b\x32\x1b.tenure.v1.AssistantMessageH\x00\x12\x30\n\tsynthetic\x18\x06 \x01(\x0b\x32\x1b.tenure.v1.SyntheticMessageH\x00\x12\x39\n\x0emodel_switched\x18\x07 \x01(\x0b\x32\x1f.tenure.v1.ModelSwitchedMessageH\x00\x12*\n\x06system\x18\x08 \x01(\x0b\x32\x18.tenure.v1.SystemMessageH\x00\x12\x32\n\ncompaction\x18\t \x01(\x0b\x32\x1c.tenure.v1.CompactionMessageH\x00\x42\x06\n\x04\x62ody\"+\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"\x1d\n\rSystemMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"k\n\x11\x43ompactionMessage\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x0e\n\x06recent\x18\x02 \x01(\t\x12\x1e\n\x05rules\x18\x03 \x03(\x0b\x32\x0f.tenure.v1.Rule\x12\x15\n\rchanged_files\x18\x04 \x03(\t\"7\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12\x11\n\tin_recent\x18\x03 \x01(\x08\" \n\x10SyntheticMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"%\n\x14ModelSwitchedMessage\x12\r\n\x05model\x18\x01 \x01(\t\"\xa8\x01\n\x10\x41ssistantMessage\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\"\x8a\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12#\n\x04tool\x18\x03 \x01(\x0b\x32\x13.tenure.v1.ToolCallH\x00\x12\x15\n\x0bhosted_tool\x18\x05 \x01(\tH\x00\x12\x19\n\x11provider_metadata\x18\x04 \x01(\tB\x06\n\x04\x62ody\"\x98\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bprovider_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.tenure.v1.ToolState\x12%\n\x06result\x18\x06 \x01(\x0b\x32\x15.tenure.v1.ToolResult\"T\n\nToolResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x0b\x66ull_output\x18\x03 \x01(\x0b\x32\x12.tenure.v1.Content\"+\n\x07\x43ontent\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"i\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x15\n\routput_tokens\x18\x02 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x03*\xc9\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x15\n\x11\x46INISH_TOOL_CALLS\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_CONTENT_FILTER\x10\x04\x12\x10\n\x0c\x46INISH_ERROR\x10\x05\x12\x16\n\x12\x46INISH_INTERRUPTED\x10\x06\x12\x14\n\x10\x46INISH_ABANDONED\x10\x07\x12\x11\n\rFINISH_PAUSED\x10\x08*\x87\x01\n\tToolState\x12\x1a\n\x16TOOL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TOOL_STATE_PENDING\x10\x01\x12\x16\n\x12TOOL_STATE_RUNNING\x10\x02\x12\x18\n\x14TOOL_STATE_COMPLETED\x10\x03\x12\x14\n\x10TOOL_STATE_ERROR\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tenure/v1/message.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15tenure/v1/error.proto\"\xe7\x03\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03seq\x18\x02 \x01(\x03\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x04user\x18\x04 \x01(\x0b\x32\x16.tenure.v1.UserMessageH\x00\x12\x30\n\tassistant\x18\x05 \x01(\x0b\x32\x1b.tenure.v1.AssistantMessageH\x00\x12\x30\n\tsynthetic\x18\x06 \x01(\x0b\x32\x1b.tenure.v1.SyntheticMessageH\x00\x12\x39\n\x0emodel_switched\x18\x07 \x01(\x0b\x32\x1f.tenure.v1.ModelSwitchedMessageH\x00\x12*\n\x06system\x18\x08 \x01(\x0b\x32\x18.tenure.v1.SystemMessageH\x00\x12\x32\n\ncompaction\x18\t \x01(\x0b\x32\x1c.tenure.v1.CompactionMessageH\x00\x12(\n\x05shell\x18\n \x01(\x0b\x32\x17.tenure.v1.ShellMessageH\x00\x12\x39\n\x0e\x61gent_switched\x18\x0b \x01(\x0b\x32\x1f.tenure.v1.AgentSwitchedMessageH\x00\x42\x06\n\x04\x62ody\"[\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12\x1e\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x0f.tenure.v1.File\x12\x0e\n\x06\x61gents\x18\x04 \x03(\t\"Y\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tmime_type\x18\x02 \x01(\t\x12#\n\x07\x63ontent\x18\x03 \x01(\x0b\x32\x12.tenure.v1.Content\x12\x0b\n\x03uri\x18\x04 \x01(\t\"B\n\x0cShellMessage\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12!\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x13.tenure.v1.ToolCall\"\x1d\n\rSystemMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x8b\x01\n\x11\x43ompactionMessage\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x0e\n\x06recent\x18\x02 \x01(\t\x12\x1e\n\x05rules\x18\x03 \x03(\x0b\x32\x0f.tenure.v1.Rule\x12\x15\n\rchanged_files\x18\x04 \x03(\t\x12\x1e\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x0f.tenure.v1.File\"7\n\x04Rule\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\x12\x11\n\tin_recent\x18\x03 \x01(\x08\" \n\x10SyntheticMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"%\n\x14ModelSwitchedMessage\x12\r\n\x05model\x18\x01 \x01(\t\"%\n\x14\x41gentSwitchedMessage\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"\xa8\x01\n\x10\x41ssistantMessage\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tenure.v1.Part\x12!\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x11.tenure.v1.Finish\x12\x1f\n\x05usage\x18\x04 \x01(\x0b\x32\x10.tenure.v1.Usage\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.tenure.v1.Failure\"\x8a\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12#\n\x04tool\x18\x03 \x01(\x0b\x32\x13.tenure.v1.ToolCallH\x00\x12\x15\n\x0bhosted_tool\x18\x05 \x01(\tH\x00\x12\x19\n\x11provider_metadata\x18\x04 \x01(\tB\x06\n\x04\x62ody\"\x98\x01\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bprovider_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.tenure.v1.ToolState\x12%\n\x06result\x18\x06 \x01(\x0b\x32\x15.tenure.v1.ToolResult\"t\n\nToolResult\x12\x0e\n\x06output\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\'\n\x0b\x66ull_output\x18\x03 \x01(\x0b\x32\x12.tenure.v1.Content\x12\x1e\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x0f.tenure.v1.File\"+\n\x07\x43ontent\x12\x0c\n\x04hash\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"\x97\x01\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x15\n\routput_tokens\x18\x02 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x03 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x03\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x05 \x01(\x03\x12\x10\n\x08\x63ost_usd\x18\x06 \x01(\x01*\xc9\x01\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x15\n\x11\x46INISH_TOOL_CALLS\x10\x02\x12\x11\n\rFINISH_LENGTH\x10\x03\x12\x19\n\x15\x46INISH_CONTENT_FILTER\x10\x04\x12\x10\n\x0c\x46INISH_ERROR\x10\x05\x12\x16\n\x12\x46INISH_INTERRUPTED\x10\x06\x12\x14\n\x10\x46INISH_ABANDONED\x10\x07\x12\x11\n\rFINISH_PAUSED\x10\x08*\x87\x01\n\tToolState\x12\x1a\n\x16TOOL_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12TOOL_STATE_PENDING\x10\x01\x12\x16\n\x12TOOL_STATE_RUNNING\x10\x02\x12\x18\n\x14TOOL_STATE_COMPLETED\x10\x03\x12\x14\n\x10TOOL_STATE_ERROR\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tenure.v1.message_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISH']._serialized_start=1504
-  _globals['_FINISH']._serialized_end=1705
-  _globals['_TOOLSTATE']._serialized_start=1708
-  _globals['_TOOLSTATE']._serialized_end=1843
+  _globals['_FINISH']._serialized_start=1963
+  _globals['_FINISH']._serialized_end=2164
+  _globals['_TOOLSTATE']._serialized_start=2167
+  _globals['_TOOLSTATE']._serialized_end=2302
   _globals['_MESSAGE']._serialized_start=95
-  _globals['_MESSAGE']._serialized_end=481
-  _globals['_USERMESSAGE']._serialized_start=483
-  _globals['_USERMESSAGE']._serialized_end=526
-  _globals['_SYSTEMMESSAGE']._serialized_start=528
-  _globals['_SYSTEMMESSAGE']._serialized_end=557
-  _globals['_COMPACTIONMESSAGE']._serialized_start=559
-  _globals['_COMPACTIONMESSAGE']._serialized_end=666
-  _globals['_RULE']._serialized_start=668
-  _globals['_RULE']._serialized_end=723
-  _globals['_SYNTHETICMESSAGE']._serialized_start=725
-  _globals['_SYNTHETICMESSAGE']._serialized_end=757
-  _globals['_MODELSWITCHEDMESSAGE']._serialized_start=759
-  _globals['_MODELSWITCHEDMESSAGE']._serialized_end=796
-  _globals['_ASSISTANTMESSAGE']._serialized_start=799
-  _globals['_ASSISTANTMESSAGE']._serialized_end=967
-  _globals['_PART']._serialized_start=970
-  _globals['_PART']._serialized_end=1108
-  _globals['_TOOLCALL']._serialized_start=1111
-  _globals['_TOOLCALL']._serialized_end=1263
-  _globals['_TOOLRESULT']._serialized_start=1265
-  _globals['_TOOLRESULT']._serialized_end=1349
-  _globals['_CONTENT']._serialized_start=1351
-  _globals['_CONTENT']._serialized_end=1394
-  _globals['_USAGE']._serialized_start=1396
-  _globals['_USAGE']._serialized_end=1501
+  _globals['_MESSAGE']._serialized_end=582
+  _globals['_USERMESSAGE']._serialized_start=584
+  _globals['_USERMESSAGE']._serialized_end=675
+  _globals['_FILE']._serialized_start=677
+  _globals['_FILE']._serialized_end=766
+  _globals['_SHELLMESSAGE']._serialized_start=768
+  _globals['_SHELLMESSAGE']._serialized_end=834
+  _globals['_SYSTEMMESSAGE']._serialized_start=836
+  _globals['_SYSTEMMESSAGE']._serialized_end=865
+  _globals['_COMPACTIONMESSAGE']._serialized_start=868
+  _globals['_COMPACTIONMESSAGE']._serialized_end=1007
+  _globals['_RULE']._serialized_start=1009
+  _globals['_RULE']._serialized_end=1064
+  _globals['_SYNTHETICMESSAGE']._serialized_start=1066
+  _globals['_SYNTHETICMESSAGE']._serialized_end=1098
+  _globals['_MODELSWITCHEDMESSAGE']._serialized_start=1100
+  _globals['_MODELSWITCHEDMESSAGE']._serialized_end=1137
+  _globals['_AGENTSWITCHEDMESSAGE']._serialized_start=1139
+  _globals['_AGENTSWITCHEDMESSAGE']._serialized_end=1176
+  _globals['_ASSISTANTMESSAGE']._serialized_start=1179
+  _globals['_ASSISTANTMESSAGE']._serialized_end=1347
+  _globals['_PART']._serialized_start=1350
+  _globals['_PART']._serialized_end=1488
+  _globals['_TOOLCALL']._serialized_start=1491
+  _globals['_TOOLCALL']._serialized_end=1643
+  _globals['_TOOLRESULT']._serialized_start=1645
+  _globals['_TOOLRESULT']._serialized_end=1761
+  _globals['_CONTENT']._serialized_start=1763
+  _globals['_CONTENT']._serialized_end=1806
+  _globals['_USAGE']._serialized_start=1809
+  _globals['_USAGE']._serialized_end=1960
 # @@protoc_insertion_point(module_scope)

@@ -99,6 +99,8 @@ class Message(_message.Message):
     MODEL_SWITCHED_FIELD_NUMBER: _builtins.int
     SYSTEM_FIELD_NUMBER: _builtins.int
     COMPACTION_FIELD_NUMBER: _builtins.int
+    SHELL_FIELD_NUMBER: _builtins.int
+    AGENT_SWITCHED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     seq: _builtins.int
     """The event that began the message."""
@@ -116,6 +118,10 @@ class Message(_message.Message):
     def system(self) -> Global___SystemMessage: ...
     @_builtins.property
     def compaction(self) -> Global___CompactionMessage: ...
+    @_builtins.property
+    def shell(self) -> Global___ShellMessage: ...
+    @_builtins.property
+    def agent_switched(self) -> Global___AgentSwitchedMessage: ...
     def __init__(
         self,
         *,
@@ -128,12 +134,14 @@ class Message(_message.Message):
         model_switched: Global___ModelSwitchedMessage | None = ...,
         system: Global___SystemMessage | None = ...,
         compaction: Global___CompactionMessage | None = ...,
+        shell: Global___ShellMessage | None = ...,
+        agent_switched: Global___AgentSwitchedMessage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "model_switched", b"model_switched", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "model_switched", b"model_switched", "shell", b"shell", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "id", b"id", "model_switched", b"model_switched", "seq", b"seq", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "assistant", b"assistant", "body", b"body", "compaction", b"compaction", "create_time", b"create_time", "id", b"id", "model_switched", b"model_switched", "seq", b"seq", "shell", b"shell", "synthetic", b"synthetic", "system", b"system", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["user", "assistant", "synthetic", "model_switched", "system", "compaction"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["user", "assistant", "synthetic", "model_switched", "system", "compaction", "shell", "agent_switched"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -147,21 +155,88 @@ class UserMessage(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     pinned: _builtins.bool
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
+    @_builtins.property
+    def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents that the user mentioned."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         pinned: _builtins.bool = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
+        agents: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pinned", b"pinned", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "files", b"files", "pinned", b"pinned", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UserMessage: _TypeAlias = UserMessage  # noqa: Y015
+
+@_typing.final
+class File(_message.Message):
+    """An image, a PDF or a text file, from a user or from a tool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MIME_TYPE_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    URI_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    mime_type: _builtins.str
+    uri: _builtins.str
+    """Where it was fetched from, if it was."""
+    @_builtins.property
+    def content(self) -> Global___Content: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        mime_type: _builtins.str = ...,
+        content: Global___Content | None = ...,
+        uri: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "mime_type", b"mime_type", "name", b"name", "uri", b"uri"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___File: _TypeAlias = File  # noqa: Y015
+
+@_typing.final
+class ShellMessage(_message.Message):
+    """A command that the user ran, or a revert. The message and its call have the input's id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    command: _builtins.str
+    @_builtins.property
+    def call(self) -> Global___ToolCall: ...
+    def __init__(
+        self,
+        *,
+        command: _builtins.str = ...,
+        call: Global___ToolCall | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "command", b"command"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShellMessage: _TypeAlias = ShellMessage  # noqa: Y015
 
 @_typing.final
 class SystemMessage(_message.Message):
@@ -194,6 +269,7 @@ class CompactionMessage(_message.Message):
     RECENT_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     CHANGED_FILES_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     summary: _builtins.str
     recent: _builtins.str
     """The newest messages before it, each whole, as labelled text."""
@@ -205,6 +281,10 @@ class CompactionMessage(_message.Message):
     def changed_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The paths that `write` and `edit` have changed, the latest last."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
+        """The user's files that no model has seen yet."""
+
     def __init__(
         self,
         *,
@@ -212,10 +292,11 @@ class CompactionMessage(_message.Message):
         recent: _builtins.str = ...,
         rules: _abc.Iterable[Global___Rule] | None = ...,
         changed_files: _abc.Iterable[_builtins.str] | None = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_files", b"changed_files", "recent", b"recent", "rules", b"rules", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_files", b"changed_files", "files", b"files", "recent", b"recent", "rules", b"rules", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,6 +371,27 @@ class ModelSwitchedMessage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelSwitchedMessage: _TypeAlias = ModelSwitchedMessage  # noqa: Y015
+
+@_typing.final
+class AgentSwitchedMessage(_message.Message):
+    """Marks where the session changed its agent. The model does not see it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AgentSwitchedMessage: _TypeAlias = AgentSwitchedMessage  # noqa: Y015
 
 @_typing.final
 class AssistantMessage(_message.Message):
@@ -417,6 +519,7 @@ class ToolResult(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     FULL_OUTPUT_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     output: _builtins.str
     """What the model sees of the output: all of it, or its start and end."""
     error: _builtins.str
@@ -425,16 +528,19 @@ class ToolResult(_message.Message):
     def full_output(self) -> Global___Content:
         """Set if `output` is shortened. `ReadContent` gives the whole."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     def __init__(
         self,
         *,
         output: _builtins.str = ...,
         error: _builtins.str = ...,
         full_output: Global___Content | None = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["full_output", b"full_output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "full_output", b"full_output", "output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "files", b"files", "full_output", b"full_output", "output", b"output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -467,7 +573,7 @@ Global___Content: _TypeAlias = Content  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
-    """Tokens, as the provider reported them."""
+    """Tokens, as the provider reported them, and their price."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -475,12 +581,17 @@ class Usage(_message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_READ_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
-    """Includes `cache_read_tokens`."""
+    """Includes `cache_read_tokens` and `cache_write_tokens`."""
     output_tokens: _builtins.int
     """Includes `reasoning_tokens`."""
     cache_read_tokens: _builtins.int
     reasoning_tokens: _builtins.int
+    cache_write_tokens: _builtins.int
+    cost_usd: _builtins.float
+    """A model with no known price adds nothing."""
     def __init__(
         self,
         *,
@@ -488,10 +599,12 @@ class Usage(_message.Message):
         output_tokens: _builtins.int = ...,
         cache_read_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        cache_write_tokens: _builtins.int = ...,
+        cost_usd: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_read_tokens", b"cache_read_tokens", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_read_tokens", b"cache_read_tokens", "cache_write_tokens", b"cache_write_tokens", "cost_usd", b"cost_usd", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

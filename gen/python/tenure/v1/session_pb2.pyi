@@ -32,11 +32,11 @@ class _StatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Status.ValueTy
     STATUS_IDLE: _Status.ValueType  # 1
     """Nothing is owed."""
     STATUS_BUSY: _Status.ValueType  # 2
-    """Work is running, or waits for a runner with room."""
+    """Work is running, or waits for a subagent or for a runner with room."""
     STATUS_RETRYING: _Status.ValueType  # 3
     """A model request failed and will be made again."""
     STATUS_WAITING: _Status.ValueType  # 4
-    """Nothing can go on until an approval is answered. The session holds no lease."""
+    """An approval or a client tool's result is needed. The session holds no lease."""
     STATUS_INTERRUPTED: _Status.ValueType  # 5
     """Stopped until the next prompt or `Resume`."""
     STATUS_FAILED: _Status.ValueType  # 6
@@ -48,11 +48,11 @@ STATUS_UNSPECIFIED: Status.ValueType  # 0
 STATUS_IDLE: Status.ValueType  # 1
 """Nothing is owed."""
 STATUS_BUSY: Status.ValueType  # 2
-"""Work is running, or waits for a runner with room."""
+"""Work is running, or waits for a subagent or for a runner with room."""
 STATUS_RETRYING: Status.ValueType  # 3
 """A model request failed and will be made again."""
 STATUS_WAITING: Status.ValueType  # 4
-"""Nothing can go on until an approval is answered. The session holds no lease."""
+"""An approval or a client tool's result is needed. The session holds no lease."""
 STATUS_INTERRUPTED: Status.ValueType  # 5
 """Stopped until the next prompt or `Resume`."""
 STATUS_FAILED: Status.ValueType  # 6
@@ -110,8 +110,17 @@ class Session(_message.Message):
     COMPACTION_FIELD_NUMBER: _builtins.int
     CHECKPOINT_SEQ_FIELD_NUMBER: _builtins.int
     COMPACTION_REQUESTED_FIELD_NUMBER: _builtins.int
-    ONLY_COMPACTING_FIELD_NUMBER: _builtins.int
+    ONLY_ERRANDS_FIELD_NUMBER: _builtins.int
     PINNED_BYTES_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
+    CLIENT_TOOLS_SEQ_FIELD_NUMBER: _builtins.int
+    PENDING_CALLS_FIELD_NUMBER: _builtins.int
+    CHILDREN_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -119,7 +128,7 @@ class Session(_message.Message):
     directory: _builtins.str
     """Where its tools work."""
     model: _builtins.str
-    """As `provider/model`. Empty: the runner's configured model."""
+    """As `provider/model`. Empty: the agent's, or else the configured one."""
     title: _builtins.str
     """The start of the first prompt."""
     status: Global___Status.ValueType
@@ -136,10 +145,18 @@ class Session(_message.Message):
     """The event of the latest checkpoint; 0 if there is none."""
     compaction_requested: _builtins.bool
     """`CompactSession` was called, and its compaction has not ended."""
-    only_compacting: _builtins.bool
-    """The session is busy for that alone, and will stop again after it."""
+    only_errands: _builtins.bool
+    """The session is busy only for a compaction, a command or a revert, and then stops again."""
     pinned_bytes: _builtins.int
     """The size of all pinned inputs, as UTF-8."""
+    agent: _builtins.str
+    """Empty: the agent `default`."""
+    client_tools_seq: _builtins.int
+    """and the event that declared them."""
+    parked: _builtins.bool
+    """No runner has anything to do until an approval, a result or a subagent's answer comes."""
+    forked_from: _builtins.str
+    """Set if the session is a fork."""
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set while failed or retrying."""
@@ -150,11 +167,11 @@ class Session(_message.Message):
 
     @_builtins.property
     def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Approval]:
-        """Calls that wait for `ReplyApproval`."""
+        """Calls that wait for `ReplyApproval`, those of subagents included."""
 
     @_builtins.property
     def usage(self) -> _message_pb2.Usage:
-        """The sum over all model requests."""
+        """The sum over all model requests: turns, retries, summaries, and subagents that have ended."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
@@ -164,6 +181,24 @@ class Session(_message.Message):
 
     @_builtins.property
     def compaction(self) -> Global___CompactionSettings: ...
+    @_builtins.property
+    def budget(self) -> Global___SessionBudget: ...
+    @_builtins.property
+    def client_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its client tools,"""
+
+    @_builtins.property
+    def pending_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingCall]:
+        """Calls that wait for `SubmitToolResult`, or for a subagent."""
+
+    @_builtins.property
+    def children(self) -> _containers.RepeatedCompositeFieldContainer[Global___Child]:
+        """Subagents that have not yet stopped."""
+
+    @_builtins.property
+    def parent(self) -> Global___Parent:
+        """Set if the session is a subagent."""
+
     def __init__(
         self,
         *,
@@ -188,16 +223,150 @@ class Session(_message.Message):
         compaction: Global___CompactionSettings | None = ...,
         checkpoint_seq: _builtins.int = ...,
         compaction_requested: _builtins.bool = ...,
-        only_compacting: _builtins.bool = ...,
+        only_errands: _builtins.bool = ...,
         pinned_bytes: _builtins.int = ...,
+        agent: _builtins.str = ...,
+        budget: Global___SessionBudget | None = ...,
+        client_tools: _abc.Iterable[_builtins.str] | None = ...,
+        client_tools_seq: _builtins.int = ...,
+        pending_calls: _abc.Iterable[Global___PendingCall] | None = ...,
+        children: _abc.Iterable[Global___Child] | None = ...,
+        parked: _builtins.bool = ...,
+        parent: Global___Parent | None = ...,
+        forked_from: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction", b"compaction", "create_time", b"create_time", "error", b"error", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "compaction", b"compaction", "create_time", b"create_time", "error", b"error", "parent", b"parent", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals", b"approvals", "checkpoint_seq", b"checkpoint_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "create_time", b"create_time", "directory", b"directory", "error", b"error", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "only_compacting", b"only_compacting", "owner_id", b"owner_id", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class SessionBudget(_message.Message):
+    """When a session's usage reaches either limit, it makes no further request. 0 is no limit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    COST_USD_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """Input and output together."""
+    cost_usd: _builtins.float
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        cost_usd: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_usd", b"cost_usd", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionBudget: _TypeAlias = SessionBudget  # noqa: Y015
+
+@_typing.final
+class PendingCall(_message.Message):
+    """A call that something other than a runner carries out."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    CHILD_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unique, and the same however often the call is seen: use it as an idempotency key."""
+    tool: _builtins.str
+    arguments: _builtins.str
+    """A JSON object."""
+    child_id: _builtins.str
+    """Set if a subagent answers it, and not a client."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        tool: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+        child_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "child_id", b"child_id", "id", b"id", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PendingCall: _TypeAlias = PendingCall  # noqa: Y015
+
+@_typing.final
+class Child(_message.Message):
+    """The session that a `task` call runs in, and what it begins with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    AUTO_APPROVE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    call_id: _builtins.str
+    auto_approve: _builtins.bool
+    traceparent: _builtins.str
+    model: _builtins.str
+    """The model that made the call."""
+    @_builtins.property
+    def budget(self) -> Global___SessionBudget: ...
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        budget: Global___SessionBudget | None = ...,
+        auto_approve: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "budget", b"budget", "call_id", b"call_id", "model", b"model", "session_id", b"session_id", "traceparent", b"traceparent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Child: _TypeAlias = Child  # noqa: Y015
+
+@_typing.final
+class Parent(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    model: _builtins.str
+    """The subagent's model, unless its agent names one."""
+    @_builtins.property
+    def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The agents of all sessions above. A call must pass the permissions of each."""
+
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        agents: _abc.Iterable[_builtins.str] | None = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "model", b"model", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parent: _TypeAlias = Parent  # noqa: Y015
 
 @_typing.final
 class CompactionSettings(_message.Message):
@@ -279,21 +448,29 @@ class Approval(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TOOL_FIELD_NUMBER: _builtins.int
     SUBJECT_FIELD_NUMBER: _builtins.int
+    WHOLE_TOOL_FIELD_NUMBER: _builtins.int
+    CHILD_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The id of the call."""
     tool: _builtins.str
     subject: _builtins.str
-    """What consent is given to: the command, or the path with its links resolved."""
+    """What consent is given to: the command, the path with its links resolved, or the arguments."""
+    whole_tool: _builtins.bool
+    """Approving with `always` allows this tool with any arguments, and not only this subject."""
+    child_id: _builtins.str
+    """Set if it comes from this subagent, or from one below it."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         tool: _builtins.str = ...,
         subject: _builtins.str = ...,
+        whole_tool: _builtins.bool = ...,
+        child_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "subject", b"subject", "tool", b"tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_id", b"child_id", "id", b"id", "subject", b"subject", "tool", b"tool", "whole_tool", b"whole_tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -301,7 +478,7 @@ Global___Approval: _TypeAlias = Approval  # noqa: Y015
 
 @_typing.final
 class Input(_message.Message):
-    """A prompt, as the inbox holds it."""
+    """A prompt, a command or a revert, as the inbox holds it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -311,6 +488,9 @@ class Input(_message.Message):
     AUTO_APPROVE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     text: _builtins.str
     delivery: Global___Delivery.ValueType
@@ -320,6 +500,14 @@ class Input(_message.Message):
     """The W3C trace context of the call that admitted it. Its turns join that trace."""
     pinned: _builtins.bool
     """Carried word for word in every checkpoint."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.File]: ...
+    @_builtins.property
+    def agents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def call(self) -> _message_pb2.ToolCall:
+        """Set if the input is a call of the user's, which runs between turns and asks for none."""
+
     def __init__(
         self,
         *,
@@ -329,10 +517,13 @@ class Input(_message.Message):
         auto_approve: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
         pinned: _builtins.bool = ...,
+        files: _abc.Iterable[_message_pb2.File] | None = ...,
+        agents: _abc.Iterable[_builtins.str] | None = ...,
+        call: _message_pb2.ToolCall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "delivery", b"delivery", "id", b"id", "pinned", b"pinned", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "auto_approve", b"auto_approve", "call", b"call", "delivery", b"delivery", "files", b"files", "id", b"id", "pinned", b"pinned", "text", b"text", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

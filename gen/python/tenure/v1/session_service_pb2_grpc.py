@@ -55,6 +55,16 @@ class SessionServiceStub:
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.ListSessionsRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.ListSessionsResponse.FromString,
                 _registered_method=True)
+        self.UpdateSession = channel.unary_unary(
+                '/tenure.v1.SessionService/UpdateSession',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.UpdateSessionRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.UpdateSessionResponse.FromString,
+                _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/tenure.v1.SessionService/ForkSession',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
         self.DeleteSession = channel.unary_unary(
                 '/tenure.v1.SessionService/DeleteSession',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.DeleteSessionRequest.SerializeToString,
@@ -70,6 +80,21 @@ class SessionServiceStub:
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.ListInputsRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.ListInputsResponse.FromString,
                 _registered_method=True)
+        self.CancelInput = channel.unary_unary(
+                '/tenure.v1.SessionService/CancelInput',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.CancelInputRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.CancelInputResponse.FromString,
+                _registered_method=True)
+        self.Shell = channel.unary_unary(
+                '/tenure.v1.SessionService/Shell',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.ShellRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.ShellResponse.FromString,
+                _registered_method=True)
+        self.RevertFiles = channel.unary_unary(
+                '/tenure.v1.SessionService/RevertFiles',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.RevertFilesRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.RevertFilesResponse.FromString,
+                _registered_method=True)
         self.Resume = channel.unary_unary(
                 '/tenure.v1.SessionService/Resume',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.ResumeRequest.SerializeToString,
@@ -84,6 +109,16 @@ class SessionServiceStub:
                 '/tenure.v1.SessionService/ReplyApproval',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.ReplyApprovalRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.ReplyApprovalResponse.FromString,
+                _registered_method=True)
+        self.SubmitToolResult = channel.unary_unary(
+                '/tenure.v1.SessionService/SubmitToolResult',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.SubmitToolResultRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.SubmitToolResultResponse.FromString,
+                _registered_method=True)
+        self.SwitchAgent = channel.unary_unary(
+                '/tenure.v1.SessionService/SwitchAgent',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.SwitchAgentRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.SwitchAgentResponse.FromString,
                 _registered_method=True)
         self.SwitchModel = channel.unary_unary(
                 '/tenure.v1.SessionService/SwitchModel',
@@ -114,6 +149,11 @@ class SessionServiceStub:
                 '/tenure.v1.SessionService/GetContext',
                 request_serializer=tenure_dot_v1_dot_session__service__pb2.GetContextRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_session__service__pb2.GetContextResponse.FromString,
+                _registered_method=True)
+        self.ExplainTurn = channel.unary_unary(
+                '/tenure.v1.SessionService/ExplainTurn',
+                request_serializer=tenure_dot_v1_dot_session__service__pb2.ExplainTurnRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_session__service__pb2.ExplainTurnResponse.FromString,
                 _registered_method=True)
         self.ReadContent = channel.unary_unary(
                 '/tenure.v1.SessionService/ReadContent',
@@ -151,8 +191,22 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateSession(self, request, context):
+        """Replaces a session's budget or its client tools.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSession(self, request, context):
+        """Makes an idle session with a copy of another's history. Both work in the same directory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteSession(self, request, context):
-        """Stops a session and deletes it, with its log and its stored content.
+        """Stops a session and deletes it, with its log, its stored content and its subagents.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,6 +226,29 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CancelInput(self, request, context):
+        """Takes an input out of the inbox. Repeating it changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Shell(self, request, context):
+        """Has a command run in the session's directory, now or when the current turn ends, and does not
+        wait for it. A `ToolEnded` with the input's id follows. The model sees the output in its next
+        turn, and none is begun for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevertFiles(self, request, context):
+        """Has the files that a stopped session changed put back. It proceeds like `Shell`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Resume(self, request, context):
         """Runs a stopped session again: its inbox or, if that is empty, one more turn.
         Does nothing to a session that is busy, retrying or waiting.
@@ -181,7 +258,7 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Interrupt(self, request, context):
-        """Stops the stream and the tools, keeping partial text and the inbox.
+        """Stops the stream, the tools and the subagents, keeping partial text and the inbox.
         Waits up to 2 seconds for that. Does nothing to a stopped session.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -190,6 +267,20 @@ class SessionServiceServicer:
 
     def ReplyApproval(self, request, context):
         """Approves or denies a tool call. Repeating the same answer changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitToolResult(self, request, context):
+        """Gives the result of a client tool's call. Repeating the same result changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SwitchAgent(self, request, context):
+        """Sets the agent: at once for permissions, and otherwise for the turns that have not yet begun.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -240,6 +331,13 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExplainTurn(self, request, context):
+        """Rebuilds from the log the exact body of a turn's request, up to 1 MiB a call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadContent(self, request, context):
         """Reads stored content, such as a tool's full output, up to 1 MiB a call.
         """
@@ -265,6 +363,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.ListSessionsRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.ListSessionsResponse.SerializeToString,
             ),
+            'UpdateSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSession,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.UpdateSessionRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.UpdateSessionResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.ForkSessionRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.ForkSessionResponse.SerializeToString,
+            ),
             'DeleteSession': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSession,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.DeleteSessionRequest.FromString,
@@ -280,6 +388,21 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.ListInputsRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.ListInputsResponse.SerializeToString,
             ),
+            'CancelInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelInput,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.CancelInputRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.CancelInputResponse.SerializeToString,
+            ),
+            'Shell': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shell,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.ShellRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.ShellResponse.SerializeToString,
+            ),
+            'RevertFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevertFiles,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.RevertFilesRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.RevertFilesResponse.SerializeToString,
+            ),
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.ResumeRequest.FromString,
@@ -294,6 +417,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.ReplyApproval,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.ReplyApprovalRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.ReplyApprovalResponse.SerializeToString,
+            ),
+            'SubmitToolResult': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitToolResult,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.SubmitToolResultRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.SubmitToolResultResponse.SerializeToString,
+            ),
+            'SwitchAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.SwitchAgent,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.SwitchAgentRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.SwitchAgentResponse.SerializeToString,
             ),
             'SwitchModel': grpc.unary_unary_rpc_method_handler(
                     servicer.SwitchModel,
@@ -324,6 +457,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.GetContext,
                     request_deserializer=tenure_dot_v1_dot_session__service__pb2.GetContextRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_session__service__pb2.GetContextResponse.SerializeToString,
+            ),
+            'ExplainTurn': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainTurn,
+                    request_deserializer=tenure_dot_v1_dot_session__service__pb2.ExplainTurnRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_session__service__pb2.ExplainTurnResponse.SerializeToString,
             ),
             'ReadContent': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadContent,
@@ -429,6 +567,60 @@ class SessionService:
             _registered_method=True)
 
     @staticmethod
+    def UpdateSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/UpdateSession',
+            tenure_dot_v1_dot_session__service__pb2.UpdateSessionRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.UpdateSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/ForkSession',
+            tenure_dot_v1_dot_session__service__pb2.ForkSessionRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.ForkSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteSession(request,
             target,
             options=(),
@@ -510,6 +702,87 @@ class SessionService:
             _registered_method=True)
 
     @staticmethod
+    def CancelInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/CancelInput',
+            tenure_dot_v1_dot_session__service__pb2.CancelInputRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.CancelInputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Shell(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/Shell',
+            tenure_dot_v1_dot_session__service__pb2.ShellRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.ShellResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevertFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/RevertFiles',
+            tenure_dot_v1_dot_session__service__pb2.RevertFilesRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.RevertFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Resume(request,
             target,
             options=(),
@@ -580,6 +853,60 @@ class SessionService:
             '/tenure.v1.SessionService/ReplyApproval',
             tenure_dot_v1_dot_session__service__pb2.ReplyApprovalRequest.SerializeToString,
             tenure_dot_v1_dot_session__service__pb2.ReplyApprovalResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitToolResult(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/SubmitToolResult',
+            tenure_dot_v1_dot_session__service__pb2.SubmitToolResultRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.SubmitToolResultResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SwitchAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/SwitchAgent',
+            tenure_dot_v1_dot_session__service__pb2.SwitchAgentRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.SwitchAgentResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -742,6 +1069,33 @@ class SessionService:
             '/tenure.v1.SessionService/GetContext',
             tenure_dot_v1_dot_session__service__pb2.GetContextRequest.SerializeToString,
             tenure_dot_v1_dot_session__service__pb2.GetContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainTurn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.SessionService/ExplainTurn',
+            tenure_dot_v1_dot_session__service__pb2.ExplainTurnRequest.SerializeToString,
+            tenure_dot_v1_dot_session__service__pb2.ExplainTurnResponse.FromString,
             options,
             channel_credentials,
             insecure,

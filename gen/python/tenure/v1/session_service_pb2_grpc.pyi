@@ -44,22 +44,39 @@ class SessionServiceStub:
     GetSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.GetSessionRequest, _session_service_pb2.GetSessionResponse]
     ListSessions: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ListSessionsRequest, _session_service_pb2.ListSessionsResponse]
     """Lists the project's sessions, the last updated first."""
+    UpdateSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.UpdateSessionRequest, _session_service_pb2.UpdateSessionResponse]
+    """Replaces a session's budget or its client tools."""
+    ForkSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ForkSessionRequest, _session_service_pb2.ForkSessionResponse]
+    """Makes an idle session with a copy of another's history. Both work in the same directory."""
     DeleteSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.DeleteSessionRequest, _session_service_pb2.DeleteSessionResponse]
-    """Stops a session and deletes it, with its log and its stored content."""
+    """Stops a session and deletes it, with its log, its stored content and its subagents."""
     Prompt: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.PromptRequest, _session_service_pb2.PromptResponse]
     """Commits an input to the inbox and wakes the session. It does not wait for the answer."""
     ListInputs: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ListInputsRequest, _session_service_pb2.ListInputsResponse]
     """Lists the inputs that wait in the inbox, oldest first."""
+    CancelInput: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.CancelInputRequest, _session_service_pb2.CancelInputResponse]
+    """Takes an input out of the inbox. Repeating it changes nothing."""
+    Shell: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ShellRequest, _session_service_pb2.ShellResponse]
+    """Has a command run in the session's directory, now or when the current turn ends, and does not
+    wait for it. A `ToolEnded` with the input's id follows. The model sees the output in its next
+    turn, and none is begun for it.
+    """
+    RevertFiles: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.RevertFilesRequest, _session_service_pb2.RevertFilesResponse]
+    """Has the files that a stopped session changed put back. It proceeds like `Shell`."""
     Resume: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ResumeRequest, _session_service_pb2.ResumeResponse]
     """Runs a stopped session again: its inbox or, if that is empty, one more turn.
     Does nothing to a session that is busy, retrying or waiting.
     """
     Interrupt: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.InterruptRequest, _session_service_pb2.InterruptResponse]
-    """Stops the stream and the tools, keeping partial text and the inbox.
+    """Stops the stream, the tools and the subagents, keeping partial text and the inbox.
     Waits up to 2 seconds for that. Does nothing to a stopped session.
     """
     ReplyApproval: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ReplyApprovalRequest, _session_service_pb2.ReplyApprovalResponse]
     """Approves or denies a tool call. Repeating the same answer changes nothing."""
+    SubmitToolResult: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SubmitToolResultRequest, _session_service_pb2.SubmitToolResultResponse]
+    """Gives the result of a client tool's call. Repeating the same result changes nothing."""
+    SwitchAgent: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SwitchAgentRequest, _session_service_pb2.SwitchAgentResponse]
+    """Sets the agent: at once for permissions, and otherwise for the turns that have not yet begun."""
     SwitchModel: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.SwitchModelRequest, _session_service_pb2.SwitchModelResponse]
     """Sets the model of the turns that have not yet begun."""
     CompactSession: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]
@@ -77,6 +94,8 @@ class SessionServiceStub:
     """Lists the history, oldest first."""
     GetContext: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.GetContextRequest, _session_service_pb2.GetContextResponse]
     """Gives what the next request would hold, and how much of the window that takes."""
+    ExplainTurn: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ExplainTurnRequest, _session_service_pb2.ExplainTurnResponse]
+    """Rebuilds from the log the exact body of a turn's request, up to 1 MiB a call."""
     ReadContent: _grpc.UnaryUnaryMultiCallable[_session_service_pb2.ReadContentRequest, _session_service_pb2.ReadContentResponse]
     """Reads stored content, such as a tool's full output, up to 1 MiB a call."""
 
@@ -96,22 +115,39 @@ class SessionServiceAsyncStub(SessionServiceStub):
     GetSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.GetSessionRequest, _session_service_pb2.GetSessionResponse]  # type: ignore[assignment]
     ListSessions: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ListSessionsRequest, _session_service_pb2.ListSessionsResponse]  # type: ignore[assignment]
     """Lists the project's sessions, the last updated first."""
+    UpdateSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.UpdateSessionRequest, _session_service_pb2.UpdateSessionResponse]  # type: ignore[assignment]
+    """Replaces a session's budget or its client tools."""
+    ForkSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ForkSessionRequest, _session_service_pb2.ForkSessionResponse]  # type: ignore[assignment]
+    """Makes an idle session with a copy of another's history. Both work in the same directory."""
     DeleteSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.DeleteSessionRequest, _session_service_pb2.DeleteSessionResponse]  # type: ignore[assignment]
-    """Stops a session and deletes it, with its log and its stored content."""
+    """Stops a session and deletes it, with its log, its stored content and its subagents."""
     Prompt: _aio.UnaryUnaryMultiCallable[_session_service_pb2.PromptRequest, _session_service_pb2.PromptResponse]  # type: ignore[assignment]
     """Commits an input to the inbox and wakes the session. It does not wait for the answer."""
     ListInputs: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ListInputsRequest, _session_service_pb2.ListInputsResponse]  # type: ignore[assignment]
     """Lists the inputs that wait in the inbox, oldest first."""
+    CancelInput: _aio.UnaryUnaryMultiCallable[_session_service_pb2.CancelInputRequest, _session_service_pb2.CancelInputResponse]  # type: ignore[assignment]
+    """Takes an input out of the inbox. Repeating it changes nothing."""
+    Shell: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ShellRequest, _session_service_pb2.ShellResponse]  # type: ignore[assignment]
+    """Has a command run in the session's directory, now or when the current turn ends, and does not
+    wait for it. A `ToolEnded` with the input's id follows. The model sees the output in its next
+    turn, and none is begun for it.
+    """
+    RevertFiles: _aio.UnaryUnaryMultiCallable[_session_service_pb2.RevertFilesRequest, _session_service_pb2.RevertFilesResponse]  # type: ignore[assignment]
+    """Has the files that a stopped session changed put back. It proceeds like `Shell`."""
     Resume: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ResumeRequest, _session_service_pb2.ResumeResponse]  # type: ignore[assignment]
     """Runs a stopped session again: its inbox or, if that is empty, one more turn.
     Does nothing to a session that is busy, retrying or waiting.
     """
     Interrupt: _aio.UnaryUnaryMultiCallable[_session_service_pb2.InterruptRequest, _session_service_pb2.InterruptResponse]  # type: ignore[assignment]
-    """Stops the stream and the tools, keeping partial text and the inbox.
+    """Stops the stream, the tools and the subagents, keeping partial text and the inbox.
     Waits up to 2 seconds for that. Does nothing to a stopped session.
     """
     ReplyApproval: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ReplyApprovalRequest, _session_service_pb2.ReplyApprovalResponse]  # type: ignore[assignment]
     """Approves or denies a tool call. Repeating the same answer changes nothing."""
+    SubmitToolResult: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SubmitToolResultRequest, _session_service_pb2.SubmitToolResultResponse]  # type: ignore[assignment]
+    """Gives the result of a client tool's call. Repeating the same result changes nothing."""
+    SwitchAgent: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SwitchAgentRequest, _session_service_pb2.SwitchAgentResponse]  # type: ignore[assignment]
+    """Sets the agent: at once for permissions, and otherwise for the turns that have not yet begun."""
     SwitchModel: _aio.UnaryUnaryMultiCallable[_session_service_pb2.SwitchModelRequest, _session_service_pb2.SwitchModelResponse]  # type: ignore[assignment]
     """Sets the model of the turns that have not yet begun."""
     CompactSession: _aio.UnaryUnaryMultiCallable[_session_service_pb2.CompactSessionRequest, _session_service_pb2.CompactSessionResponse]  # type: ignore[assignment]
@@ -129,6 +165,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     """Lists the history, oldest first."""
     GetContext: _aio.UnaryUnaryMultiCallable[_session_service_pb2.GetContextRequest, _session_service_pb2.GetContextResponse]  # type: ignore[assignment]
     """Gives what the next request would hold, and how much of the window that takes."""
+    ExplainTurn: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ExplainTurnRequest, _session_service_pb2.ExplainTurnResponse]  # type: ignore[assignment]
+    """Rebuilds from the log the exact body of a turn's request, up to 1 MiB a call."""
     ReadContent: _aio.UnaryUnaryMultiCallable[_session_service_pb2.ReadContentRequest, _session_service_pb2.ReadContentResponse]  # type: ignore[assignment]
     """Reads stored content, such as a tool's full output, up to 1 MiB a call."""
 
@@ -165,12 +203,28 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lists the project's sessions, the last updated first."""
 
     @_abc_1.abstractmethod
+    def UpdateSession(
+        self,
+        request: _session_service_pb2.UpdateSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.UpdateSessionResponse, _abc.Awaitable[_session_service_pb2.UpdateSessionResponse]]:
+        """Replaces a session's budget or its client tools."""
+
+    @_abc_1.abstractmethod
+    def ForkSession(
+        self,
+        request: _session_service_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.ForkSessionResponse, _abc.Awaitable[_session_service_pb2.ForkSessionResponse]]:
+        """Makes an idle session with a copy of another's history. Both work in the same directory."""
+
+    @_abc_1.abstractmethod
     def DeleteSession(
         self,
         request: _session_service_pb2.DeleteSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.DeleteSessionResponse, _abc.Awaitable[_session_service_pb2.DeleteSessionResponse]]:
-        """Stops a session and deletes it, with its log and its stored content."""
+        """Stops a session and deletes it, with its log, its stored content and its subagents."""
 
     @_abc_1.abstractmethod
     def Prompt(
@@ -189,6 +243,33 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lists the inputs that wait in the inbox, oldest first."""
 
     @_abc_1.abstractmethod
+    def CancelInput(
+        self,
+        request: _session_service_pb2.CancelInputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.CancelInputResponse, _abc.Awaitable[_session_service_pb2.CancelInputResponse]]:
+        """Takes an input out of the inbox. Repeating it changes nothing."""
+
+    @_abc_1.abstractmethod
+    def Shell(
+        self,
+        request: _session_service_pb2.ShellRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.ShellResponse, _abc.Awaitable[_session_service_pb2.ShellResponse]]:
+        """Has a command run in the session's directory, now or when the current turn ends, and does not
+        wait for it. A `ToolEnded` with the input's id follows. The model sees the output in its next
+        turn, and none is begun for it.
+        """
+
+    @_abc_1.abstractmethod
+    def RevertFiles(
+        self,
+        request: _session_service_pb2.RevertFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.RevertFilesResponse, _abc.Awaitable[_session_service_pb2.RevertFilesResponse]]:
+        """Has the files that a stopped session changed put back. It proceeds like `Shell`."""
+
+    @_abc_1.abstractmethod
     def Resume(
         self,
         request: _session_service_pb2.ResumeRequest,
@@ -204,7 +285,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_service_pb2.InterruptRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.InterruptResponse, _abc.Awaitable[_session_service_pb2.InterruptResponse]]:
-        """Stops the stream and the tools, keeping partial text and the inbox.
+        """Stops the stream, the tools and the subagents, keeping partial text and the inbox.
         Waits up to 2 seconds for that. Does nothing to a stopped session.
         """
 
@@ -215,6 +296,22 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.ReplyApprovalResponse, _abc.Awaitable[_session_service_pb2.ReplyApprovalResponse]]:
         """Approves or denies a tool call. Repeating the same answer changes nothing."""
+
+    @_abc_1.abstractmethod
+    def SubmitToolResult(
+        self,
+        request: _session_service_pb2.SubmitToolResultRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.SubmitToolResultResponse, _abc.Awaitable[_session_service_pb2.SubmitToolResultResponse]]:
+        """Gives the result of a client tool's call. Repeating the same result changes nothing."""
+
+    @_abc_1.abstractmethod
+    def SwitchAgent(
+        self,
+        request: _session_service_pb2.SwitchAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.SwitchAgentResponse, _abc.Awaitable[_session_service_pb2.SwitchAgentResponse]]:
+        """Sets the agent: at once for permissions, and otherwise for the turns that have not yet begun."""
 
     @_abc_1.abstractmethod
     def SwitchModel(
@@ -268,6 +365,14 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_service_pb2.GetContextResponse, _abc.Awaitable[_session_service_pb2.GetContextResponse]]:
         """Gives what the next request would hold, and how much of the window that takes."""
+
+    @_abc_1.abstractmethod
+    def ExplainTurn(
+        self,
+        request: _session_service_pb2.ExplainTurnRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_service_pb2.ExplainTurnResponse, _abc.Awaitable[_session_service_pb2.ExplainTurnResponse]]:
+        """Rebuilds from the log the exact body of a turn's request, up to 1 MiB a call."""
 
     @_abc_1.abstractmethod
     def ReadContent(

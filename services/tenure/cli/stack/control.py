@@ -17,7 +17,7 @@ from tenure.cli.stack.state import Process, State, log_folder, start_settings, s
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home
 from tenure.hosting.config import Config, load_config
-from tenure.hosting.models import resolve_model
+from tenure.hosting.models import resolve_agent, resolve_model
 
 STOP_S = 60
 
@@ -43,7 +43,7 @@ def up(runners: int | None, say: Say) -> State:
         return _start(runners or state.runners)
 
 
-def prepare_for_run(model: str, say: Say, *, may_exist: bool) -> None:
+def prepare_for_run(model: str, agent: str, say: Say, *, may_exist: bool) -> None:
     """Have a stack running that can serve the model, or say why not before a session is made."""
     config = load_config(home() / "config.toml")
     with _exclusively():
@@ -51,6 +51,7 @@ def prepare_for_run(model: str, say: Say, *, may_exist: bool) -> None:
         if state and (changed := _changed(state, config)):
             message = f"{changed} has changed since the stack started; `tenure up` restarts it"
             raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
+        model = model or resolve_agent(config, agent).model or ""
         # The stack may have been given a key that this shell lacks.
         keys = config.key_variables.intersection(state.settings if state else ())
         # With no default, a session that exists may have a model of its own.

@@ -9,6 +9,7 @@ from tenure import v1 as pb
 from tenure.core import notes
 from tenure.core.compaction import Count
 from tenure.core.compaction.serialize import SEPARATOR, serialize
+from tenure.core.files import file_tokens
 from tenure.core.markup import escape, tagged
 from tenure.core.text import well_formed
 
@@ -80,11 +81,13 @@ def make_checkpoint(
         recent=SEPARATOR.join(recent),
         rules=_rules(selection, min(RULE_TOKENS, budget.context // 16), count),
         changed_files=_changed_files(selection, min(FILE_TOKENS, budget.context // 32), count),
+        files=_unseen_files(selection),
     )
 
 
 def leaves_room(checkpoint: pb.CompactionMessage, budget: pb.Budget, count: Count) -> bool:
     tokens = budget.overhead + count(render_checkpoint(checkpoint))
+    tokens += sum(map(file_tokens, checkpoint.files))
     return tokens <= budget.threshold * PREPARED_SHARE
 
 
@@ -119,6 +122,14 @@ def _rules(selection: Selection, room: int, count: Count) -> list[pb.Rule]:
             break
         chosen.add(index)
     return [rule for index, rule in enumerate(rules) if rule.pinned or index in chosen]
+
+
+def _unseen_files(selection: Selection) -> list[pb.File]:
+    """Text cannot stand in for a file that the model has yet to look at."""
+    files = list(selection.previous.files) if selection.previous else []
+    for entry in selection.head + selection.recent:
+        files = [] if entry.message.HasField("assistant") else [*files, *entry.message.user.files]
+    return files
 
 
 def _changed_files(selection: Selection, room: int, count: Count) -> list[str]:

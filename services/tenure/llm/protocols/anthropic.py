@@ -5,11 +5,12 @@ import re
 import orjson
 
 from tenure import v1 as pb
+from tenure.core.files import PDF
 from tenure.llm.draft import Block, Draft, Kind
 from tenure.llm.errors import stream_error
-from tenure.llm.lowering import Assistant, Call, Entry, Hosted, Json, Reasoning, Result, Text
+from tenure.llm.lowering import Assistant, Call, Entry, Hosted, Json, Media, Reasoning, Result, Text
 from tenure.llm.protocols import base
-from tenure.llm.protocols.base import count_of, described, text_of, user_text
+from tenure.llm.protocols.base import count_of, described, media_of, text_of, user_text
 from tenure.llm.sse import parse_json
 
 CACHED = {"type": "ephemeral"}
@@ -56,7 +57,8 @@ class Encoder(base.Encoder):
             result = {"tool_use_id": entry.call_id, "content": entry.text, "is_error": entry.failed}
             self._say("user", [{"type": "tool_result", **result}])
         else:
-            self._say("user", [{"type": "text", "text": user_text(entry)}])
+            text = {"type": "text", "text": user_text(entry)}
+            self._say("user", [text, *map(_media, media_of(entry))])
 
     def _say(self, role: str, content: list[Json]) -> None:
         """Roles alternate, and all of a turn's results must be in the one message after it."""
@@ -65,6 +67,11 @@ class Encoder(base.Encoder):
         else:
             self._append({"role": role, "content": content})
         self._last_role = role
+
+
+def _media(media: Media) -> Json:
+    source = {"type": "base64", "media_type": media.mime_type, "data": media.base64}
+    return {"type": "document" if media.mime_type == PDF else "image", "source": source}
 
 
 def _content(said: Assistant) -> list[Json]:
@@ -151,6 +158,7 @@ class Decoder(base.Decoder):
             input_tokens=count_of(self._usage, "input_tokens") + read + written,
             output_tokens=count_of(self._usage, "output_tokens"),
             cache_read_tokens=read,
+            cache_write_tokens=written,
             reasoning_tokens=count_of(self._usage.get("output_tokens_details"), "thinking_tokens"),
         )
 

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import orjson
 
 from tenure import v1 as pb
+from tenure.core import notes
 from tenure.core.markup import escape, tagged
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError
-from tenure.llm.lowering import Entry, Json, System, User
+from tenure.llm.lowering import Entry, Json, Media, System, User
 from tenure.llm.sse import EventReader, parse_json
 
 
@@ -46,7 +47,15 @@ class Encoder:
 
 def user_text(entry: User | System) -> str:
     """Many models refuse, or ignore, a system message that is not the first."""
-    return entry.text if isinstance(entry, User) else tagged("system-update", escape(entry.text))
+    if isinstance(entry, System):
+        return tagged("system-update", escape(entry.text))
+    if entry.agents:
+        return f"{entry.text}\n\n[{notes.AGENTS_MENTIONED} {', '.join(entry.agents)}]"
+    return entry.text
+
+
+def media_of(entry: User | System) -> Sequence[Media]:
+    return entry.media if isinstance(entry, User) else ()
 
 
 def described(tool: pb.ToolDefinition, schema_key: str) -> Json:
@@ -101,6 +110,7 @@ def openai_usage(usage: Json, sent: str, written: str) -> pb.Usage:
         input_tokens=count_of(usage, sent),
         output_tokens=count_of(usage, written),
         cache_read_tokens=count_of(usage.get(f"{sent}_details"), "cached_tokens"),
+        cache_write_tokens=count_of(usage.get(f"{sent}_details"), "cache_write_tokens"),
         reasoning_tokens=count_of(usage.get(f"{written}_details"), "reasoning_tokens"),
     )
 

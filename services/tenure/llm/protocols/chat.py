@@ -4,11 +4,12 @@ import json
 import re
 
 from tenure import v1 as pb
+from tenure.core.files import PDF
 from tenure.llm.draft import Block, Draft
 from tenure.llm.errors import stream_error
-from tenure.llm.lowering import Assistant, Call, Entry, Json, Reasoning, Result, Text
+from tenure.llm.lowering import Assistant, Call, Entry, Json, Media, Reasoning, Result, Text
 from tenure.llm.protocols import base
-from tenure.llm.protocols.base import described, openai_usage, text_of, user_text
+from tenure.llm.protocols.base import described, media_of, openai_usage, text_of, user_text
 
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 FINISHES = {"length": pb.FINISH_LENGTH, "content_filter": pb.FINISH_CONTENT_FILTER}
@@ -36,8 +37,17 @@ class Encoder(base.Encoder):
             self._append(_assistant(entry))
         elif isinstance(entry, Result):
             self._append({"role": "tool", "tool_call_id": entry.call_id, "content": entry.text})
+        elif media := media_of(entry):
+            content = [{"type": "text", "text": user_text(entry)}, *map(_media, media)]
+            self._append({"role": "user", "content": content})
         else:
             self._append({"role": "user", "content": user_text(entry)})
+
+
+def _media(media: Media) -> Json:
+    if media.mime_type == PDF:
+        return {"type": "file", "file": {"filename": media.name, "file_data": media.url}}
+    return {"type": "image_url", "image_url": {"url": media.url}}
 
 
 def _assistant(said: Assistant) -> Json:

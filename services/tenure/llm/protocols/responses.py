@@ -3,11 +3,12 @@
 import re
 
 from tenure import v1 as pb
+from tenure.core.files import PDF
 from tenure.llm.draft import Block, Draft, Kind
 from tenure.llm.errors import stream_error
-from tenure.llm.lowering import Assistant, Call, Entry, Json, Reasoning, Result, Text
+from tenure.llm.lowering import Assistant, Call, Entry, Json, Media, Reasoning, Result, Text
 from tenure.llm.protocols import base
-from tenure.llm.protocols.base import described, openai_usage, text_of, user_text
+from tenure.llm.protocols.base import described, media_of, openai_usage, text_of, user_text
 
 KINDS: dict[str, Kind] = {"message": "text", "reasoning": "reasoning", "function_call": "call"}
 INCOMPLETE = {"content_filter": pb.FINISH_CONTENT_FILTER}
@@ -49,7 +50,14 @@ class Encoder(base.Encoder):
             )
         else:
             content = [{"type": "input_text", "text": user_text(entry)}]
+            content += map(_media, media_of(entry))
             self._append({"type": "message", "role": "user", "content": content})
+
+
+def _media(media: Media) -> Json:
+    if media.mime_type == PDF:
+        return {"type": "input_file", "filename": media.name, "file_data": media.url}
+    return {"type": "input_image", "image_url": media.url, "detail": "auto"}
 
 
 def _item(block: object) -> Json | None:

@@ -1,17 +1,22 @@
 """What every tool is made of."""
 
 import asyncio
+import io
 import os
 import stat
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import BinaryIO, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from tenure import v1 as pb
+from tenure.core import limits, notes
+from tenure.core.files import content_of, file_of
 from tenure.core.permissions import Permissions
-from tenure.store.events import Events
+from tenure.core.text import well_formed
+from tenure.store.log import Log
 
 T = TypeVar("T")
 
@@ -30,7 +35,8 @@ class ToolError(Exception):
 class Stop:
     """Asks running calls to end. Unlike a cancelled task, a stopped call still gives a result."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease_stands: Callable[[], bool]) -> None:
+        self._lease_stands = lease_stands
         self.reason = ""
         self.requested: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -42,10 +48,54 @@ class Stop:
     async def wait(self) -> None:
         await asyncio.shield(self.requested)
 
+    async def or_done(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
+        """Wait for the first of the three. The work is not cancelled."""
+        await asyncio.wait([work, self.requested], timeout=timeout_s, return_when="FIRST_COMPLETED")
+
     def check(self) -> None:
         """Safe to call from a thread."""
-        if self.reason:
-            raise ToolError(self.reason)
+        if self.reason or not self._lease_stands():  # The process may have been frozen.
+            raise ToolError(self.reason or notes.SHUT_DOWN)
+
+
+class Image(NamedTuple):
+    """A file at one moment."""
+
+    data: bytes
+    mode: int
+
+
+class Effects:
+    """What a call leaves beside its output: files for the model, and changes for a revert."""
+
+    def __init__(self, ended: pb.ToolEnded, *, tracks_files: bool) -> None:
+        self.ended, self.tracks_files = ended, tracks_files
+        self.contents: list[bytes] = []
+        self._event_room, self._content_room = limits.MIB, limits.SNAPSHOT_CALL_BYTES
+
+    def attach(self, name: str, data: bytes) -> None:
+        sizes = [file.content.size_bytes for file in self.ended.result.files]
+        limits.check_attachments([*sizes, len(data)])
+        self.ended.result.files.append(file_of(name, data))
+        self.contents.append(data)
+
+    def changed(self, path: str, before: Image | None, after: bytes | None) -> None:
+        if path != well_formed(path):
+            self.ended.changes_unknown = "a file's name is not UTF-8"
+            return
+        change = pb.FileChange(
+            path=path, after_hash="" if after is None else content_of(after).hash
+        )
+        if before:
+            change.before.CopyFrom(content_of(before.data))
+            change.mode = before.mode
+        self._event_room -= change.ByteSize()
+        self._content_room -= change.before.size_bytes
+        if min(self._event_room, self._content_room) < 0:
+            self.ended.changes_unknown = "one call changed too many files"
+        elif change.before.hash != change.after_hash:
+            self.ended.changes.append(change)
+            self.contents += [before.data] if before else []
 
 
 @dataclass(frozen=True)
@@ -61,7 +111,7 @@ class Library:
     """What a session can look up."""
 
     session_id: str
-    events: Events
+    log: Log
     skills: Callable[[], Mapping[str, Skill]]
 
 
@@ -75,6 +125,7 @@ class Scope:
     stop: Stop
     output_bytes: int
     path: str  # The call's own path as it was judged, with its links resolved.
+    effects: Effects
 
 
 class Tool(BaseModel):
@@ -105,7 +156,7 @@ def in_thread(function: Callable[..., T], *arguments: object) -> asyncio.Future[
     return asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
 
 
-def open_regular(path: str) -> BinaryIO:
+def open_regular(path: str) -> io.BufferedReader:
     """Open for reading, but not a pipe or a device, and not through a link made since judging."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     mode = os.fstat(descriptor).st_mode

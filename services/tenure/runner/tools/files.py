@@ -3,20 +3,33 @@
 import os
 import secrets
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from pydantic import Field
 
 from tenure.core import limits
-from tenure.runner.tools.base import PathTool, Scope, Stop, ToolError, is_binary, open_regular
+from tenure.core.files import media_type
+from tenure.core.permissions import is_secret
+from tenure.runner.tools.base import (
+    Effects,
+    Image,
+    PathTool,
+    Scope,
+    Stop,
+    ToolError,
+    is_binary,
+    open_regular,
+)
 
 EDITED_BYTES = 32 * limits.MIB
 NOTICE_BYTES = 120
 
 
 class Read(PathTool):
-    """Read a text file. A long file comes in parts, each of which says where the next begins."""
+    """Read a text file, an image or a PDF. Long text comes in parts that say where the next is."""
 
     tool_name = "read"
     read_only = True
@@ -29,6 +42,10 @@ class Read(PathTool):
         with open_regular(scope.path) as file:
             _skip_lines(file, first - 1, scope.stop)
             data = file.read(budget + 1)
+            if first == 1 and media_type(data):
+                data += file.read(limits.ATTACHED_BYTES)
+                scope.effects.attach(os.path.basename(scope.path), data)
+                return "The file follows."
         if is_binary(data):
             raise ToolError(f"{self.path} is not UTF-8 text")
         if not data and first > 1:
@@ -64,7 +81,7 @@ class Write(PathTool):
 
     def work(self, scope: Scope) -> str:
         data = self.content.encode()
-        _replace(Path(scope.path), data)
+        replace_file(Path(scope.path), data, scope.effects)
         return f"Wrote {len(data)} bytes to {self.path}."
 
 
@@ -97,7 +114,7 @@ class Edit(PathTool):
             raise ToolError(f"`old` occurs {count} times in {self.path}; give more of it, or `all`")
         if len(data) + count * (len(new) - len(old)) > 2 * EDITED_BYTES:
             raise ToolError(f"the edit would make {self.path} larger than 64 MiB")
-        _replace(Path(scope.path), data.replace(old, new))
+        replace_file(Path(scope.path), data.replace(old, new), scope.effects)
         return f"Made {count} replacement{'s' * (count > 1)} in {self.path}."
 
 
@@ -105,8 +122,33 @@ def _crlf(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
 
 
-def _replace(path: Path, data: bytes) -> None:
-    """Put the new content in place whole, so that no crash leaves half a file."""
+@contextmanager
+def _recorded(path: Path, after: bytes | None, effects: Effects) -> Iterator[None]:
+    before, recordable = None, effects.tracks_files
+    if recordable and os.path.lexists(path):
+        status = path.lstat()
+        # Consent to write a secret is not consent to copy the old one into the database.
+        recordable = not is_secret(str(path)) and status.st_size <= limits.SNAPSHOT_FILE_BYTES
+        if recordable := recordable and os.access(path, os.R_OK):
+            with open_regular(str(path)) as file:
+                before = Image(file.read(), stat.S_IMODE(status.st_mode))
+    yield
+    if recordable:
+        effects.changed(str(path), before, after)
+    elif effects.tracks_files:
+        effects.ended.changes_unknown = f"{path} is secret, unreadable or over 8 MiB"
+
+
+def remove_file(path: Path, effects: Effects) -> None:
+    with _recorded(path, None, effects):
+        path.unlink()
+
+
+def replace_file(path: Path, data: bytes, effects: Effects, new_mode: int | None = None) -> None:
+    """Put the content in place whole, so that no crash leaves half a file.
+
+    A file that exists keeps its mode. One that is made has `new_mode`, or the usual one.
+    """
     try:
         before = path.lstat()
     except FileNotFoundError:
@@ -124,9 +166,12 @@ def _replace(path: Path, data: bytes) -> None:
                 if os.geteuid() == 0:
                     os.fchown(file.fileno(), before.st_uid, before.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(before.st_mode))
+            elif new_mode is not None:
+                os.fchmod(file.fileno(), new_mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        with _recorded(path, data, effects):
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

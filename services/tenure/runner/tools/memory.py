@@ -7,6 +7,8 @@ from pydantic import Field
 
 from tenure import v1 as pb
 from tenure.core import limits
+from tenure.core.errors import TenureError
+from tenure.core.files import TEXT
 from tenure.core.text import one_line
 from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread
 
@@ -77,7 +79,9 @@ class Recall(Tool):
     async def _entry(self, scope: Scope) -> str:
         if self.seq is None:
             return await _whole(scope, Record(0, "", "", self.output))
-        events = await scope.library.events.page(scope.library.session_id, self.seq - 1, items=1)
+        events = await scope.library.log.events.page(
+            scope.library.session_id, self.seq - 1, items=1
+        )
         record = _record(events[0]) if events else None
         if record is None:
             raise ToolError(f"There is no entry {self.seq}.")
@@ -102,12 +106,16 @@ class Recall(Tool):
 async def _records(scope: Scope) -> AsyncIterator[Record]:
     """All but earlier recalls, which would match every query that they once answered."""
     library, recalls = scope.library, set[str]()
-    async for event in library.events.between(library.session_id, -1, 2**62):
+    async for event in library.log.events.between(library.session_id, -1, 2**62):
         scope.stop.check()
         calls = (part.tool for part in event.answer_ended.parts)
         recalls.update(call.id for call in calls if call.name == Recall.tool_name)
         if event.tool_ended.call_id not in recalls and (record := _record(event)):
             yield record
+        for file in event.input_admitted.input.files:
+            if file.mime_type == TEXT:
+                label = f"attachment {file.name}, output={file.content.hash}"
+                yield Record(event.seq, label, "", file.content.hash)
 
 
 def _record(event: pb.Event) -> Record | None:
@@ -131,14 +139,11 @@ def _record(event: pb.Event) -> Record | None:
 async def _whole(scope: Scope, record: Record) -> str:
     if not record.stored:
         return record.text
-    data, library = bytearray(), scope.library
-    while piece := await library.events.content(
-        library.session_id, bytes.fromhex(record.stored), len(data)
-    ):
-        data += piece.data
-        if len(data) >= piece.size_bytes:
-            return data.decode(errors="replace")
-    raise ToolError("There is no such stored output.")
+    try:
+        data = await scope.library.log.contents.whole(scope.library.session_id, record.stored)
+    except TenureError as error:
+        raise ToolError(f"The stored output cannot be read: {error}") from None
+    return data.decode(errors="replace")
 
 
 def _find(text: str, words: list[str]) -> int:

@@ -13,7 +13,7 @@ import re2
 from pydantic import Field
 
 from tenure.core import limits
-from tenure.core.permissions import is_secret, is_within
+from tenure.core.permissions import is_within
 from tenure.runner.tools.base import PathTool, Scope, ToolError, is_binary, open_regular
 
 MAX_RESULTS = 10_000
@@ -81,7 +81,7 @@ class Grep(PathTool):
 
 def _search_folder(regex: Any, scope: Scope) -> Iterator[str]:
     for path in _walk(scope):
-        if not is_secret(path):
+        if not scope.permissions.hides(path):
             # Links, pipes and unreadable files are passed over; being stopped is not.
             with suppress(OSError, ToolError):
                 yield from _search_file(regex, path, scope)

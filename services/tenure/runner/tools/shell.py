@@ -15,6 +15,7 @@ from tenure.runner.tools import reaper
 from tenure.runner.tools.base import Scope, Tool, ToolError
 
 DEFAULT_TIMEOUT_S = 120
+MAX_TIMEOUT_S = 86_400
 SECRET_PREFIXES = ("TENURE_", "OTEL_", "PGPASS", "PGSSL")
 
 # Standard input is a socket whose other end only the runner holds. It closes however the runner
@@ -37,7 +38,7 @@ class Bash(Tool):
 
     command: str = Field(min_length=1)
     timeout_s: float | None = Field(
-        None, gt=0, le=86_400, description=f"Default {DEFAULT_TIMEOUT_S}."
+        None, gt=0, le=MAX_TIMEOUT_S, description=f"Default {DEFAULT_TIMEOUT_S}."
     )
 
     async def run(self, scope: Scope) -> str:
@@ -49,11 +50,7 @@ class Bash(Tool):
             with process:
                 output = _Output(process, lifeline)
                 try:
-                    await asyncio.wait(
-                        [output.ended, scope.stop.requested],
-                        timeout=timeout_s,
-                        return_when=asyncio.FIRST_COMPLETED,
-                    )
+                    await scope.stop.or_done(output.ended, timeout_s)
                 finally:
                     output.stop_reading()
                     await asyncio.shield(asyncio.to_thread(_end, process))

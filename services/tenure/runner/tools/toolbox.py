@@ -1,72 +1,67 @@
 """From a model's call to a judged intent, and from there to a result."""
 
-import inspect
 import json
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 from opentelemetry.context import Context
 from pydantic import ValidationError
 
 from tenure import v1 as pb
-from tenure.core import limits
-from tenure.core.calls import Intent
-from tenure.core.permissions import Permissions, Verdict
+from tenure.core import limits, notes
+from tenure.core.calls import Intent, Performer
+from tenure.core.permissions import Permissions, Verdict, is_within
 from tenure.core.text import one_line, shorten, well_formed
+from tenure.llm.lowering import is_json_object
 from tenure.runner import spans
-from tenure.runner.tools.base import Library, PathTool, Scope, Stop, Tool, ToolError, in_thread
-from tenure.runner.tools.files import Edit, Read, Write
-from tenure.runner.tools.memory import LoadSkill, Recall
-from tenure.runner.tools.search import Glob, Grep
+from tenure.runner.tools.base import (
+    Effects,
+    Library,
+    PathTool,
+    Scope,
+    Stop,
+    Tool,
+    ToolError,
+    in_thread,
+)
+from tenure.runner.tools.offer import BUILT_IN, Offer, Task
+from tenure.runner.tools.revert import Revert
 from tenure.runner.tools.shell import Bash
+from tenure.runner.tools.snapshots import Snapshots
 
-TOOLS: dict[str, type[Tool]] = {
-    tool.tool_name: tool for tool in (Read, Write, Edit, Bash, Glob, Grep, Recall, LoadSkill)
-}
-ERROR_WIDTH = 1000
-
-
-def _define(tool: type[Tool]) -> pb.ToolDefinition:
-    schema = tool.model_json_schema()
-    parameters = {
-        "type": "object",
-        "properties": {name: _plain(field) for name, field in schema["properties"].items()},
-        "required": schema.get("required", []),
-    }
-    description = " ".join((inspect.getdoc(tool) or "").split())
-    return pb.ToolDefinition(
-        name=tool.tool_name, description=description, parameters=json.dumps(parameters)
-    )
-
-
-def _plain(field: dict[str, Any]) -> dict[str, Any]:
-    """Only a type and a description: servers differ in how much of JSON Schema they take."""
-    field = field | field.get("anyOf", [{}])[0]
-    return {key: field[key] for key in ("type", "description") if key in field}
-
-
-DEFINITIONS = [_define(tool) for tool in TOOLS.values()]
+SomeTool = TypeVar("SomeTool", bound=Tool)
+Outcome = tuple[pb.ToolEnded, list[bytes]]  # With the content that it refers to.
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     intent: Intent
-    tool: Tool | None = None
+    run: Callable[[Scope], Awaitable[str]] | None = None
 
 
 class Toolbox:
     def __init__(
-        self, permissions: Permissions, secret_variables: Collection[str], library: Library
+        self,
+        offer: Offer,
+        permissions: Permissions,
+        secret_variables: Collection[str],
+        library: Library,
+        snapshots: Snapshots | None,
     ) -> None:
-        self._permissions, self._library = permissions, library
-        self._secret_variables = secret_variables
+        self._offer, self._permissions, self._library = offer, permissions, library
+        self._secret_variables, self._snapshots = secret_variables, snapshots
         self._prepared: dict[str, _Prepared] = {}
 
-    def intent_of(self, call: pb.ToolCall) -> Intent:
+    def intent_of(self, call: pb.ToolCall, by_user: bool) -> Intent:
         if call.id not in self._prepared:
-            self._prepared[call.id] = self._prepare(call)
+            try:
+                self._prepared[call.id] = self._errand(call) if by_user else self._prepare(call)
+            except ToolError as error:
+                refusal = one_line(well_formed(str(error)), limits.TOOL_ERROR_CHARACTERS)
+                self._prepared[call.id] = _Prepared(Intent(refusal=refusal))
         return self._prepared[call.id].intent
 
     def forget_calls(self) -> None:
@@ -74,18 +69,23 @@ class Toolbox:
 
     async def run(
         self, call: pb.ToolCall, output_bytes: int, parent: Context, stop: Stop
-    ) -> tuple[pb.ToolResult, bytes | None]:
-        """The result and, if it shows only part of the output, the whole."""
+    ) -> Outcome:
         prepared = self._prepared[call.id]
-        assert prepared.tool is not None
-        path = prepared.intent.subject
+        assert prepared.run is not None
+        effects = Effects(pb.ToolEnded(call_id=call.id), tracks_files=self._snapshots is not None)
         scope = Scope(
-            self._permissions, self._secret_variables, self._library, stop, output_bytes, path
+            self._permissions,
+            self._secret_variables,
+            self._library,
+            stop,
+            output_bytes,
+            prepared.intent.subject,
+            effects,
         )
         span = spans.start_tool(parent, call)
         try:
             stop.check()
-            output, error = await prepared.tool.run(scope), ""
+            output, error = await prepared.run(scope), ""
         except ToolError as failure:
             output, error = failure.output, str(failure)
         except Exception as failure:
@@ -94,20 +94,60 @@ class Toolbox:
             result, whole = await in_thread(shorten, output, output_bytes)
         else:
             result, whole = shorten(output, output_bytes)
-        result.error = well_formed(error[:ERROR_WIDTH])
+        result.error = well_formed(error[: limits.TOOL_ERROR_CHARACTERS])
         spans.end_tool(span, result)
-        return result, whole
+        effects.ended.result.MergeFrom(result)
+        return effects.ended, [*effects.contents, whole] if whole else effects.contents
+
+    def _errand(self, call: pb.ToolCall) -> _Prepared:
+        if call.name == Revert.tool_name:
+            return _Prepared(Intent(), _parse(Revert, call).run)
+        prepared = self._command(_parse(Bash, call))
+        return replace(prepared, intent=replace(prepared.intent, needs_consent=False))
 
     def _prepare(self, call: pb.ToolCall) -> _Prepared:
-        try:
-            tool = _parse(call)
-            if isinstance(tool, PathTool):
-                return _Prepared(self._judge_path(tool), tool)
-        except ToolError as error:
-            return _Prepared(Intent(refusal=one_line(well_formed(str(error)), ERROR_WIDTH)))
+        if call.name in BUILT_IN and call.name in self._offer.names:
+            return self._built_in(_parse(BUILT_IN[call.name], call))
+        if call.name in self._offer.of_client:
+            return _Prepared(self._outside(call, Verdict.ALLOW, Performer.CLIENT))
+        for server in self._offer.servers:
+            if server.may_have(call.name):
+                intent = self._outside(call, Verdict.ASK, Performer.RUNNER)
+                return _Prepared(intent, partial(server.call, call.name, _arguments(call)))
+        offered = ", ".join(tool.name for tool in self._offer.definitions)
+        raise ToolError(f"There is no tool {call.name[:100]!r}. The tools are {offered}.")
+
+    def _built_in(self, tool: Tool) -> _Prepared:
+        judge = partial(self._permissions.judge, tool.tool_name, default=Verdict.ALLOW)
+        if isinstance(tool, PathTool):
+            return _Prepared(self._judge_path(tool), tool.run)
         if isinstance(tool, Bash):
-            return _Prepared(Intent(tool.command, needs_consent=True), tool)
-        return _Prepared(Intent(read_only=True), tool)
+            return self._command(tool)
+        if isinstance(tool, Task):
+            if tool.agent not in self._offer.agents:
+                raise ToolError(
+                    f"There is no such agent. They are {', '.join(self._offer.agents)}."
+                )
+            asks = _asks(judge(tool.agent))
+            return _Prepared(Intent(tool.agent, needs_consent=asks, performer=Performer.CHILD))
+        subject = getattr(tool, "name", "")  # A skill's.
+        return _Prepared(Intent(subject, True, needs_consent=_asks(judge(subject))), tool.run)
+
+    def _command(self, tool: Bash) -> _Prepared:
+        intent = Intent(
+            tool.command, needs_consent=_asks(self._permissions.judge_command(tool.command))
+        )
+        return _Prepared(
+            intent, partial(self._snapshots.around, tool.run) if self._snapshots else tool.run
+        )
+
+    def _outside(self, call: pb.ToolCall, default: Verdict, performer: Performer) -> Intent:
+        """Of a tool whose arguments mean nothing here."""
+        _arguments(call)
+        if not is_json_object(call.arguments or "{}"):  # Python reads more than other languages do.
+            raise ToolError("The arguments are not valid JSON.")
+        asks = _asks(self._permissions.judge(call.name, call.arguments, default))
+        return Intent(call.arguments, needs_consent=asks, whole_tool=True, performer=performer)
 
     def _judge_path(self, tool: PathTool) -> Intent:
         try:
@@ -116,28 +156,38 @@ class Toolbox:
             path.encode()
         except (ValueError, OSError) as error:
             raise ToolError(f"{tool.path!r} is not a usable path: {error}") from None
-        verdict = self._permissions.judge_path(path, named=tool.path, read_only=tool.read_only)
-        if verdict is Verdict.DENY:
+        if is_within(path, self._permissions.home):
             raise ToolError(f"{tool.path} is in Tenure's own folder, which no tool may reach")
-        return Intent(path, tool.read_only, needs_consent=verdict is Verdict.ASK, file=path)
+        verdict = self._permissions.judge_path(
+            tool.tool_name, path, named=os.path.normpath(named), read_only=tool.read_only
+        )
+        return Intent(path, tool.read_only, needs_consent=_asks(verdict), file=path)
 
 
-def _parse(call: pb.ToolCall) -> Tool:
-    if call.name not in TOOLS:
-        raise ToolError(f"There is no tool {call.name[:100]!r}. The tools are {', '.join(TOOLS)}.")
+def _asks(verdict: Verdict) -> bool:
+    if verdict is Verdict.DENY:
+        raise ToolError(notes.FORBIDDEN)
+    return verdict is Verdict.ASK
+
+
+def _arguments(call: pb.ToolCall) -> dict[str, Any]:
     try:
         arguments = json.loads(call.arguments or "{}")
     except (ValueError, RecursionError) as error:
         raise ToolError(f"The arguments are not valid JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise ToolError("The arguments must be a JSON object.")
+    return arguments
+
+
+def _parse(tool: type[SomeTool], call: pb.ToolCall) -> SomeTool:
     given = {
         well_formed(name): well_formed(value) if isinstance(value, str) else value
-        for name, value in arguments.items()
+        for name, value in _arguments(call).items()
         if value is not None  # Models write null for what they leave out.
     }
     try:
-        return TOOLS[call.name].model_validate(given)
+        return tool.model_validate(given)
     except ValidationError as invalid:
         problems = (f"{error['loc'][0]}: {error['msg']}" for error in invalid.errors())
         raise ToolError(f"The arguments are not valid. {'; '.join(problems)}") from None

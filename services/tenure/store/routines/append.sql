@@ -15,21 +15,25 @@ language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_pl
 declare
     c record;
     s record;
-    active boolean;
     revived boolean;
     leased boolean;
 begin
     for c in select * from jsonb_to_recordset(commits) as (
-        session_id text, seen_seq bigint, sees_all boolean, created jsonb,
+        session_id text, seen_seq bigint, sees_all boolean, creates boolean, original jsonb,
         execution_id text, owner_id text, phase text, after_phases text[], releases boolean,
         events jsonb, contents jsonb, admitted jsonb, promoted jsonb, clears_wakes boolean,
-        status text, summary jsonb, usage bigint[], turn jsonb, finishes_turn boolean
+        status text, owes_work boolean, summary jsonb, usage float8[], turn jsonb, finishes_turn boolean
     ) loop
-        if c.created is not null then
-            insert into session (id, project, workspace, directory)
-            values (c.session_id, c.created->>'project', c.created->>'workspace',
-                    c.created->>'directory')
+        if c.creates and (c.seen_seq = -1 or c.original is not null) then
+            insert into session (id, project, workspace, directory, last_seq)
+            values (c.session_id, c.summary->>'project', c.summary->>'workspace',
+                    c.summary->>'directory', c.seen_seq)
             on conflict do nothing;
+            if not found then
+                c.seen_seq := -1;
+            elsif c.original is not null then
+                perform tenure_copy(c.original->>'id', c.session_id, c.seen_seq, c.original->'contents');
+            end if;
         end if;
 
         if patient then
@@ -58,7 +62,8 @@ begin
         end if;
 
         if c.admitted is not null then
-            perform from session_input where session_id = c.session_id and id = c.admitted->>'id';
+            perform from session_input where session_id = c.session_id
+                and id = any(array(select id from jsonb_to_recordset(c.admitted) as (id text)));
             if found then
                 outcome := 'duplicate';
                 return next;
@@ -102,12 +107,13 @@ begin
         end if;
         if c.admitted is not null then
             insert into session_input (session_id, id, delivery, admitted_seq, wake_pending)
-            values (c.session_id, c.admitted->>'id', c.admitted->>'delivery',
-                    s.last_seq + (c.admitted->>'nth')::int, (c.admitted->>'wake')::boolean);
+            select c.session_id, a.id, a.delivery, s.last_seq + a.nth, a.wake
+            from jsonb_to_recordset(c.admitted) as a (id text, delivery text, nth int, wake boolean);
         end if;
         if c.promoted is not null then
-            update session_input set promoted_seq = s.last_seq + p.nth, wake_pending = false
-            from jsonb_to_recordset(c.promoted) as p (id text, nth int)
+            update session_input
+            set promoted_seq = s.last_seq + p.nth, cancelled = p.cancelled, wake_pending = false
+            from jsonb_to_recordset(c.promoted) as p (id text, nth int, cancelled boolean)
             where session_id = c.session_id and session_input.id = p.id;
         end if;
         if c.clears_wakes then
@@ -115,8 +121,7 @@ begin
             where session_id = c.session_id and promoted_seq is null and wake_pending;
         end if;
 
-        active := c.status in ('busy', 'retrying');
-        revived := active and s.status not in ('busy', 'retrying');
+        revived := c.owes_work and s.status not in ('busy', 'retrying');
         if s.wake_attempts > 0 and (c.execution_id is not null or c.releases or revived) then
             delete from session_recovery where session_id = c.session_id;
         end if;
@@ -126,14 +131,20 @@ begin
         commit_time := now();
         update session
         set last_seq = final_seq,
-            turn_owed = active and not leased,
+            turn_owed = c.owes_work and not leased,
             wake_attempts = case when c.finishes_turn or c.releases or revived
                                  then 0 else wake_attempts end,
             input_tokens = input_tokens + c.usage[1],
             output_tokens = output_tokens + c.usage[2],
             cache_read_tokens = cache_read_tokens + c.usage[3],
-            reasoning_tokens = reasoning_tokens + c.usage[4],
+            cache_write_tokens = cache_write_tokens + c.usage[4],
+            reasoning_tokens = reasoning_tokens + c.usage[5],
+            cost_usd = cost_usd + c.usage[6],
             status = c.status,
+            workspace = coalesce(c.summary->>'workspace', workspace),
+            directory = coalesce(c.summary->>'directory', directory),
+            parent_id = case when c.summary is null then parent_id else c.summary->>'parent_id' end,
+            family_news = coalesce((c.summary->>'family_news')::boolean, family_news),
             summary = coalesce(substring(payload from (c.summary->>'start')::int
                                                   for (c.summary->>'size')::int), summary),
             summary_seq = case when c.summary is null then summary_seq else final_seq end,

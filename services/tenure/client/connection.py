@@ -1,0 +1,64 @@
+"""A channel whose calls carry a token and the caller's trace, and wait out an absent service."""
+
+from collections.abc import AsyncIterator
+from typing import Any, Self, TypeVar
+
+import grpc
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from tenure.client.endpoint import Endpoint
+from tenure.client.retries import Patience
+from tenure.concurrency import Background
+from tenure.rpc import Metadata, bearer, decode_error, open_channel
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+CALL_TIMEOUT_S = 30
+_propagator = TraceContextTextMapPropagator()
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, patience_s: float) -> None:
+        self.patience_s = patience_s
+        self._address, self._credentials = endpoint.address, bearer(endpoint.token)
+        self._channel = open_channel(endpoint.address)
+        self._background = Background()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._background.aclose()
+        await self._channel.close()
+
+    async def _call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
+        request: Request,
+        patience: Patience | None = None,
+        timeout_s: float = CALL_TIMEOUT_S,
+    ) -> Response:
+        patience = patience or Patience(self.patience_s)
+        while True:
+            try:
+                return await method(request, metadata=self._metadata(), timeout=timeout_s)
+            except grpc.aio.AioRpcError as error:
+                await patience.pause_or_raise(decode_error(error, self._address))
+
+    async def _list(self, method: Any, request: Any, field: str) -> AsyncIterator[Any]:
+        while True:
+            page = await self._call(method, request)
+            for item in getattr(page, field):
+                yield item
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def _metadata(self) -> Metadata:
+        trace_context: dict[str, str] = {}
+        _propagator.inject(trace_context)
+        return (*self._credentials, *trace_context.items())

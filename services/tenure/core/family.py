@@ -1,0 +1,98 @@
+"""A session and its subagents: how a child begins, and what its parent's log says of it.
+
+Each function gives what is missing from a log, given both sessions as they stand. So whoever finds
+that one of them has changed can catch the other up, at any time and any number of times.
+"""
+
+import json
+
+from tenure import v1 as pb
+from tenure.core.summary import STOPPED, park_event, status_event, summarize
+from tenure.core.text import well_formed
+
+MAX_DEPTH = 3
+DEFAULT_AGENT = "default"
+
+
+def call_of(parent: pb.Session, child: pb.Child) -> pb.PendingCall | None:
+    """None once the parent has given the call up, as after an interrupt."""
+    return next((call for call in parent.pending_calls if call.id == child.call_id), None)
+
+
+def has_kin(session: pb.Session) -> bool:
+    return bool(session.children or session.parent.session_id)
+
+
+def is_child(session: pb.Session, parent: pb.Session) -> bool:
+    return (session.parent.session_id, session.project) == (parent.id, parent.project)
+
+
+def begin(parent: pb.Session, child: pb.Child) -> list[pb.Event]:
+    """A child that nobody waits for is still made, idle, so that no one else can start it late."""
+    call = call_of(parent, child)
+    arguments = json.loads(call.arguments) if call else {}
+    created = pb.SessionCreated(
+        project=parent.project,
+        workspace=parent.workspace,
+        directory=parent.directory,
+        compaction=parent.compaction,
+        agent=arguments.get("agent", ""),
+        budget=child.budget if child.HasField("budget") else None,
+        parent=pb.Parent(
+            session_id=parent.id,
+            agents=[*parent.parent.agents, parent.agent or DEFAULT_AGENT],
+            model=child.model,
+        ),
+    )
+    if call is None:
+        return [pb.Event(session_created=created)]
+    task = pb.Input(
+        id=call.id,
+        text=well_formed(arguments["prompt"]),
+        delivery=pb.DELIVERY_STEER,
+        auto_approve=child.auto_approve,
+        traceparent=child.traceparent,
+    )
+    admitted = pb.Event(input_admitted=pb.InputAdmitted(input=task, wake=True))
+    return [pb.Event(session_created=created), admitted, status_event(pb.STATUS_BUSY)]
+
+
+def progress(parent: pb.Session, child: pb.Session) -> list[pb.Event]:
+    """Show in the parent the approvals of a child that is still at work."""
+    news = pb.ChildChanged(session_id=child.id, approvals=child.approvals)
+    for approval in news.approvals:
+        approval.child_id = child.id
+    shown = [approval for approval in parent.approvals if approval.child_id == child.id]
+    if shown == list(news.approvals):
+        return []
+    return with_status(parent, [pb.Event(child_changed=news)])
+
+
+def ending(
+    parent: pb.Session, child: pb.Child, usage: pb.Usage, result: pb.ToolResult
+) -> list[pb.Event]:
+    news = pb.ChildChanged(session_id=child.session_id, ended=True, usage=usage)
+    events = [pb.Event(child_changed=news)]
+    if call_of(parent, child):
+        events.append(pb.Event(tool_ended=pb.ToolEnded(call_id=child.call_id, result=result)))
+        events += unpark(parent)
+    return events
+
+
+def trouble_of(child: pb.Session) -> str:
+    """Why a child that has stopped has no answer; empty if it has one."""
+    assert child.status in STOPPED
+    if child.status == pb.STATUS_FAILED:
+        return f"The subagent failed: {child.error.message}"
+    return "The subagent was interrupted." if child.status == pb.STATUS_INTERRUPTED else ""
+
+
+def unpark(session: pb.Session) -> list[pb.Event]:
+    return [status_event(pb.STATUS_BUSY)] if session.parked else []
+
+
+def with_status(session: pb.Session, events: list[pb.Event]) -> list[pb.Event]:
+    """A parked session is waiting only while someone outside has something to answer."""
+    parked = park_event(summarize(session, events))
+    changed = session.parked and parked.status_changed.status != session.status
+    return [*events, parked] if changed else events

@@ -1,0 +1,44 @@
+"""Where a fork leaves its source's log, and the events that make the copy a session of its own."""
+
+from collections.abc import Sequence
+
+from tenure import v1 as pb
+from tenure.core import commands, plan
+from tenure.core.files import stored_by
+from tenure.core.history import History
+from tenure.core.summary import status_event, summarize
+
+
+class Prefix:
+    """The start of a log, through the turn of one message. Its memory does not grow with that."""
+
+    def __init__(self, session_id: str, project: str, message_id: str = "") -> None:
+        self.session = pb.Session(id=session_id, project=project, last_seq=-1)
+        self.contents: set[str] = set()
+        self.found = not message_id
+        self._message_id = message_id
+        self._history = History()
+
+    def take(self, events: Sequence[pb.Event]) -> bool:
+        """Return whether it wants more."""
+        history, taken, whole = self._history, 0, False
+        while taken < len(events) and not whole:
+            history.apply(events[taken])
+            self.contents.update(stored_by(events[taken]))
+            taken += 1
+            newest = (*history.messages[:1], *history.messages[-1:])  # A checkpoint comes first.
+            self.found |= any(message.id == self._message_id for message in newest)
+            whole = bool(self._message_id) and self.found and not history.in_turn
+        self.session = summarize(self.session, events[:taken])
+        self.session.last_seq += taken
+        return not whole
+
+    def parting(self, source: pb.Session) -> list[pb.Event]:
+        forked = pb.SessionForked(source_id=source.id, message_id=self._message_id)
+        history = self._history
+        return [
+            pb.Event(session_forked=forked),
+            *plan.close(history, unstarted=True),
+            *map(commands.cancel, history.inbox.values()),
+            status_event(pb.STATUS_IDLE),
+        ]

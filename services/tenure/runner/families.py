@@ -1,0 +1,87 @@
+"""Keeps sessions and their subagents in step. `core.family` decides; this commits.
+
+A commit that a parent or a child should hear of marks its session's row. The runner that made it
+acts at once, and every runner scans for marks that have been left.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from tenure import v1 as pb
+from tenure.concurrency import Background
+from tenure.core import family
+from tenure.core.errors import TenureError
+from tenure.core.summary import STOPPED
+from tenure.core.text import shorten
+from tenure.faults import fault_point
+from tenure.runner.control import Control, client_commit
+from tenure.runner.premises import Premises
+from tenure.store.append import Commit
+from tenure.store.log import Log
+from tenure.store.sessions import Head
+
+SCAN_S = 1
+URGENT = frozenset(
+    {"status_changed", "approval_requested", "approval_answered", "tool_delegated", "child_changed"}
+)
+
+
+class Families:
+    def __init__(
+        self, log: Log, control: Control, premises: Premises, background: Background
+    ) -> None:
+        self._log, self._control, self._premises = log, control, premises
+        self._background = background
+
+    def hear(self, session: pb.Session, events: Sequence[pb.Event]) -> None:
+        if family.has_kin(session) and any(e.WhichOneof("body") in URGENT for e in events):
+            self._background.spawn(self._tend(session))
+
+    async def scan_forever(self) -> None:
+        while True:
+            await asyncio.sleep(SCAN_S)
+            with suppress(TenureError):
+                marked = await self._log.sessions.with_family_news(self._premises.workspace, SCAN_S)
+                for tending in [self._background.spawn(self._tend(each)) for each in marked]:
+                    await asyncio.wait([tending])
+
+    async def _tend(self, session: pb.Session) -> None:
+        fault_point("before_family_news")
+        with suppress(TenureError):  # The mark stays, for the next scan.
+            for child in session.children:
+                await self._report(session.id, session.project, child.session_id)
+            if parent_id := session.parent.session_id:
+                [parent] = await self._log.sessions.heads([parent_id])
+                if parent and family.is_child(session, parent.session):
+                    await self._report(parent_id, session.project, session.id)
+                else:  # It was made just as its parent was deleted.
+                    await self._control.amend(session.id, None, self._control.interruption)
+            await self._log.sessions.clear_family_news(session)
+
+    async def _report(self, parent_id: str, project: str, child_id: str) -> None:
+        await self._control.amend(parent_id, project, partial(self._news, child_id))
+
+    async def _news(self, child_id: str, head: Head) -> Commit | None:
+        parent = head.session
+        known = next((each for each in parent.children if each.session_id == child_id), None)
+        if known is None:
+            return None
+        [found] = await self._log.sessions.heads([child_id])
+        if found is None:
+            await self._control.create(child_id, family.begin(parent, known))
+        child = (found or await self._log.sessions.head(child_id, parent.project)).session
+
+        if child.status in STOPPED and not child.children:
+            answers = await self._log.events.latest(child_id, "answer_ended", 1)
+            text = "".join(part.text for each in answers for part in each.answer_ended.parts)
+            result, whole = shorten(text, self._premises.output_bytes(parent))
+            result.error = family.trouble_of(child)
+            events = family.ending(parent, known, child.usage, result)
+            return client_commit(parent, events, contents=[whole] if whole else ())
+        if not family.call_of(parent, known):
+            await self._control.amend(child_id, parent.project, self._control.interruption)
+            return None
+        events = family.progress(parent, child)
+        return client_commit(parent, events) if events else None

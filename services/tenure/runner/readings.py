@@ -1,0 +1,142 @@
+"""The calls of `SessionService` that only read. The proto documents them."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated
+
+from pydantic import AwareDatetime, Field, TypeAdapter
+
+from tenure import v1 as pb
+from tenure.core import ids, limits
+from tenure.core.compaction.meter import Meter
+from tenure.core.errors import TenureError, bad_request
+from tenure.llm.tokens import count_tokens
+from tenure.runner.directories import check_directory
+from tenure.runner.explain import explain
+from tenure.runner.messages import Count, Place, cut_page, message_page
+from tenure.runner.page_tokens import decode_token, encode_token
+from tenure.runner.premises import Premises
+from tenure.runner.watch import Sources, WatchStream
+from tenure.store.log import Log
+from tenure.store.tokens import Caller
+
+SEQ_TOKEN: TypeAdapter[int] = TypeAdapter(Count)
+PLACE_TOKEN = TypeAdapter(Place)
+CONTEXT_TOKEN: TypeAdapter[tuple[int, Place]] = TypeAdapter(tuple[Count, Place])
+SESSION_TOKEN: TypeAdapter[tuple[datetime, str]] = TypeAdapter(
+    tuple[AwareDatetime, Annotated[str, Field(pattern=f"^{ids.NAME.pattern}$")]]
+)
+END_OF_TIME = (datetime(9999, 1, 1, tzinfo=UTC), "")
+SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class Readings:
+    def __init__(self, log: Log, sources: Sources, premises: Premises) -> None:
+        self._log, self._sources, self._premises = log, sources, premises
+
+    async def get_session(
+        self, request: pb.GetSessionRequest, caller: Caller
+    ) -> pb.GetSessionResponse:
+        return pb.GetSessionResponse(session=await self._find(request.session_id, caller))
+
+    async def list_sessions(
+        self, request: pb.ListSessionsRequest, caller: Caller
+    ) -> pb.ListSessionsResponse:
+        directory = request.directory and check_directory(request.directory)
+        before = decode_token(SESSION_TOKEN, request.page_token, END_OF_TIME)
+        items = limits.page_items(request.page_size)
+        page, more = await self._log.sessions.page(caller.project, directory, before, items)
+        last = (page[-1].update_time.ToDatetime(UTC), page[-1].id) if more else None
+        return pb.ListSessionsResponse(
+            sessions=page, next_page_token=encode_token(SESSION_TOKEN, last)
+        )
+
+    async def list_inputs(
+        self, request: pb.ListInputsRequest, caller: Caller
+    ) -> pb.ListInputsResponse:
+        session = await self._find(request.session_id, caller)
+        after_seq = decode_token(SEQ_TOKEN, request.page_token, -1)
+        items = limits.page_items(request.page_size)
+        page, more = await self._log.events.inbox(session.id, after_seq, items)
+        return pb.ListInputsResponse(
+            inputs=[event.input_admitted.input for event in page],
+            next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None),
+        )
+
+    def watch(
+        self, requests: AsyncIterator[pb.WatchRequest], caller: Caller
+    ) -> AsyncIterator[pb.WatchResponse]:
+        return WatchStream(self._sources, caller.project).frames(requests)
+
+    async def list_events(
+        self, request: pb.ListEventsRequest, caller: Caller
+    ) -> pb.ListEventsResponse:
+        session = await self._find(request.session_id, caller)
+        first = request.after_seq if request.HasField("after_seq") else -1
+        after_seq = decode_token(SEQ_TOKEN, request.page_token, first)
+        page = await self._log.events.page(
+            session.id, after_seq, limits.page_items(request.page_size)
+        )
+        more = page and page[-1].seq < session.last_seq
+        return pb.ListEventsResponse(
+            events=page, next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None)
+        )
+
+    async def list_messages(
+        self, request: pb.ListMessagesRequest, caller: Caller
+    ) -> pb.ListMessagesResponse:
+        session = await self._find(request.session_id, caller)
+        start = decode_token(PLACE_TOKEN, request.page_token, Place())
+        page, rest = await message_page(
+            self._log.events, session, start, limits.page_items(request.page_size)
+        )
+        return pb.ListMessagesResponse(
+            messages=page, next_page_token=encode_token(PLACE_TOKEN, rest)
+        )
+
+    async def get_context(
+        self, request: pb.GetContextRequest, caller: Caller
+    ) -> pb.GetContextResponse:
+        session = await self._find(request.session_id, caller)
+        first = (session.checkpoint_seq, Place(session.last_seq))
+        session.checkpoint_seq, start = decode_token(CONTEXT_TOKEN, request.page_token, first)
+        session.last_seq = start.seq
+        history = await self._log.fold(session)
+        response = pb.GetContextResponse()
+        if not request.page_token:
+            response.baseline = history.epoch.baseline if history.epoch else ""
+            with suppress(TenureError):  # With no model, there is no window to measure by.
+                setup = (await self._premises.agent_of(session)).setup(session, history)
+                budget, meter = setup.counted_budget(), Meter(count_tokens)
+                response.tokens = meter.estimate(history, setup.model.name, budget)
+                response.context_tokens = budget.context
+                response.threshold_tokens = budget.threshold
+        page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
+        response.messages.extend(page)
+        response.next_page_token = encode_token(
+            CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest)
+        )
+        return response
+
+    async def explain_turn(
+        self, request: pb.ExplainTurnRequest, caller: Caller
+    ) -> pb.ExplainTurnResponse:
+        session = await self._find(request.session_id, caller)
+        if min(request.turn, request.offset) < 0:
+            raise bad_request("turn and offset must not be negative")
+        turn, started, body = await explain(self._log, session, request.turn)
+        data = body[request.offset : request.offset + limits.PAGE_BYTES]
+        return pb.ExplainTurnResponse(turn=turn, started=started, data=data, size_bytes=len(body))
+
+    async def read_content(
+        self, request: pb.ReadContentRequest, caller: Caller
+    ) -> pb.ReadContentResponse:
+        session = await self._find(request.session_id, caller)
+        if not SHA256.fullmatch(request.hash) or request.offset < 0:
+            raise bad_request("hash must be 64 hexadecimal digits, and offset not negative")
+        return await self._log.contents.piece(session.id, request.hash, request.offset)
+
+    async def _find(self, session_id: str, caller: Caller) -> pb.Session:
+        return (await self._log.sessions.head(session_id, caller.project)).session

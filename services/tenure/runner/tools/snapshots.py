@@ -1,0 +1,240 @@
+"""Finds the files that a command changed, and what they held before.
+
+A repository of Tenure's own mirrors the directory. It is only a cache: what a revert needs goes to
+Postgres with the call's result. The user's repository and git config are neither read nor written.
+"""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from tenure.core import limits
+from tenure.core.permissions import is_secret, is_within
+from tenure.runner.tools.base import Effects, Image, Scope, in_thread
+
+MAX_NEW_FILES = 50_000
+MAX_NEW_BYTES = 512 * limits.MIB
+GIT_S = 60
+# A directory that was too large is not scanned again for this long.
+GIVE_UP_S = 600
+UNUSED_S = 7 * 86_400
+CLOCK_SLACK_S = 2
+REGULAR_MODES = (b"100644", b"100755")
+REPOSITORY = {
+    "HEAD": "ref: refs/heads/none\n",
+    "config": "[core]\nrepositoryformatversion = 0\ncompression = 1\n",
+    # Whatever the directory's own attributes say, bytes are kept as they are.
+    "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
+    "info/exclude": ".tenure-????????????????\n",
+    "objects/.keep": "",
+    "refs/.keep": "",
+}
+
+
+class NoSnapshot(Exception):
+    """Says why."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tree: str
+    left_out: set[bytes]
+    taken_at: float
+
+
+class Snapshots:
+    """For one execution. Of commands that overlap, each reports what is new when it ends."""
+
+    def __init__(self, directory: str, home: str) -> None:
+        self._directory, self._home = directory, home
+        self._turns = asyncio.Lock()
+        self._running = 0
+        self._last: Snapshot | str = ""  # Or why there is none.
+
+    async def around(self, run: Callable[[Scope], Awaitable[str]], scope: Scope) -> str:
+        mirror = Mirror(self._directory, self._home)
+        async with self._turns:
+            if not self._running:
+                taking = in_thread(mirror.try_snapshot)
+                await scope.stop.or_done(taking)
+                scope.stop.check()
+                self._last = taking.result()
+            self._running += 1
+        try:
+            return await run(scope)
+        finally:
+            async with self._turns:
+                self._running -= 1
+                self._last = await in_thread(mirror.record_since, self._last, scope.effects)
+
+
+class Mirror:
+    def __init__(self, directory: str, home: str) -> None:
+        self._directory, self._home = directory, home
+        name = hashlib.sha256(directory.encode()).hexdigest()[:32]
+        self._folder = Path(home, "snapshots", name)
+        self._lock = -1
+
+    def try_snapshot(self) -> Snapshot | str:
+        try:
+            with self._locked():
+                return self._snapshot()
+        except NoSnapshot as why:
+            return str(why)
+
+    def record_since(self, before: Snapshot | str, effects: Effects) -> Snapshot | str:
+        try:
+            if isinstance(before, str):
+                raise NoSnapshot(before)
+            with self._locked():
+                now = self._snapshot()
+                if now.tree != before.tree:
+                    self._record(before, now, effects)
+                return now
+        except NoSnapshot as why:
+            effects.ended.changes_unknown = str(why)
+            return str(why)
+
+    def _snapshot(self) -> Snapshot:
+        taken_at, tree, refused = time.time(), self._folder / "tree", self._folder / "too-large"
+        too_large = NoSnapshot("the directory has too much that git does not ignore")
+        if refused.exists() and taken_at - refused.stat().st_mtime < GIVE_UP_S:
+            raise too_large
+        listed = self._git("ls-files", "-z", "--others", "--modified", "--exclude-standard")
+        names = set(listed.split(b"\0")[:-1])
+        sizes = {name: self._size(name) for name in names} if len(names) <= MAX_NEW_FILES else None
+        if sizes is None or sum(filter(None, sizes.values())) > MAX_NEW_BYTES:
+            refused.touch()
+            raise too_large
+        kept = [name for name, size in sizes.items() if size is not None]
+        if kept or not tree.exists():
+            tree.unlink(missing_ok=True)
+            (self._folder / "index.lock").unlink(missing_ok=True)  # Of a process that was killed.
+            update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+            self._git(*update, given=b"".join(name + b"\0" for name in sorted(kept)))
+            tree.write_bytes(self._git("write-tree"))
+        return Snapshot(tree.read_text().strip(), names.difference(kept), taken_at)
+
+    def _size(self, name: bytes) -> int | None:
+        """None for what is left out. A name that ends in a slash is a repository of its own."""
+        path = os.path.join(self._directory, os.fsdecode(name))
+        if name.endswith(b"/") or is_secret(path) or is_within(path, self._home):
+            return None
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return 0  # It was removed.
+        if not stat.S_ISREG(status.st_mode):
+            return 0 if stat.S_ISLNK(status.st_mode) or stat.S_ISDIR(status.st_mode) else None
+        fits = status.st_size <= limits.SNAPSHOT_FILE_BYTES
+        return status.st_size if fits and os.access(path, os.R_OK) else None
+
+    def _record(self, before: Snapshot, now: Snapshot, effects: Effects) -> None:
+        fields = self._git("diff-tree", "-r", "-z", before.tree, now.tree).split(b"\0")
+        changes = [(n, *c[1:].split()) for c, n in zip(fields[::2], fields[1::2], strict=False)]
+        # A file that is no longer ignored looks new, and a revert would remove it.
+        unignored = any(c[0].endswith(b".gitignore") and c[-1] != b"A" for c in changes)
+        with self._process("cat-file", "--batch") as blobs:
+            for name, old_mode, new_mode, old, new, kind in changes:
+                path = os.path.join(self._directory, os.fsdecode(name))
+                if name in before.left_out or old == new:
+                    continue
+                if kind == b"A" and unignored:
+                    effects.ended.changes_unknown = (
+                        "a .gitignore changed, so new files are uncertain"
+                    )
+                elif kind == b"A" and new_mode in REGULAR_MODES and _touched(path, before.taken_at):
+                    effects.changed(path, None, _blob(blobs, new))
+                elif old_mode in REGULAR_MODES:
+                    was = Image(_blob(blobs, old), int(old_mode, 8) & 0o777)
+                    effects.changed(
+                        path, was, _blob(blobs, new) if new_mode in REGULAR_MODES else None
+                    )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Sessions and runners share a directory's mirror."""
+        try:
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._folder.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._lock = lock.fileno()
+                try:
+                    if not (self._folder / "refs").exists():
+                        self._create()
+                    yield
+                except (subprocess.SubprocessError, ValueError):
+                    shutil.rmtree(self._folder)  # It may be damaged.
+                    raise NoSnapshot("git could not take a snapshot") from None
+        except OSError as error:
+            raise NoSnapshot(
+                f"no snapshot could be taken: {error.strerror}: {error.filename}"
+            ) from None
+
+    def _create(self) -> None:
+        for lock in self._folder.parent.glob("*.lock"):  # Each use truncates one, and so dates it.
+            with suppress(OSError):
+                if time.time() - lock.stat().st_mtime > UNUSED_S:
+                    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+                    lock.unlink()
+        for name, text in REPOSITORY.items():
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._folder / name).write_text(text)
+
+    def _git(self, *arguments: str, given: bytes = b"") -> bytes:
+        with self._process(*arguments) as git:
+            try:
+                output, _ = git.communicate(given, timeout=GIT_S)
+            finally:
+                git.kill()
+        if git.returncode:
+            raise subprocess.CalledProcessError(git.returncode, arguments)
+        return output
+
+    def _process(self, *arguments: str) -> subprocess.Popen[bytes]:
+        environment = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "GIT_DIR": str(self._folder),
+            "GIT_WORK_TREE": self._directory,
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        return subprocess.Popen(
+            ["git", *arguments],
+            cwd=self._directory,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[self._lock],  # If the runner dies, the lock lasts until git has ended.
+        )
+
+
+def _blob(git: subprocess.Popen[bytes], object_id: bytes) -> bytes:
+    question, answer = _pipe(git.stdin), _pipe(git.stdout)
+    question.write(object_id + b"\n")
+    question.flush()
+    _, _, size = answer.readline().split()
+    return answer.read(int(size) + 1)[:-1]
+
+
+def _pipe(pipe: IO[bytes] | None) -> IO[bytes]:
+    assert pipe is not None
+    return pipe
+
+
+def _touched(path: str, since: float) -> bool:
+    """Or it was there all along, unseen, as in a repository whose `.git` has just been removed."""
+    try:
+        return os.lstat(path).st_ctime >= since - CLOCK_SLACK_S
+    except OSError:
+        return False

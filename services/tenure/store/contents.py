@@ -1,0 +1,57 @@
+"""Reading the bytes that events refer to by hash."""
+
+from collections.abc import Collection
+from typing import Final, NamedTuple
+
+from tenure import v1 as pb
+from tenure.concurrency import Batcher
+from tenure.core import limits
+from tenure.core.errors import TenureError
+from tenure.store.database import Database, jsonb
+
+PIECES: Final = """
+select nth, substring(data from least(start, length(data))::int + 1 for %s::int), length(data)
+from jsonb_to_recordset(%b) as want (nth int, session_id text, hash text, start bigint),
+lateral (
+    select data from session_content
+    where session_id = want.session_id and hash = decode(want.hash, 'hex') limit 1
+) as content
+"""
+
+
+class _Want(NamedTuple):
+    session_id: str
+    hash: str
+    start: int
+
+
+class Contents:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._pieces = Batcher(self._read_pieces, max_items=16)
+
+    async def piece(self, session_id: str, content_hash: str, start: int) -> pb.ReadContentResponse:
+        """Up to 1 MiB."""
+        if (piece := await self._pieces(_Want(session_id, content_hash, start))) is None:
+            message = f"session {session_id} stores no content {content_hash}"
+            raise TenureError(pb.ERROR_REASON_CONTENT_NOT_FOUND, message)
+        return piece
+
+    async def whole(self, session_id: str, content_hash: str) -> bytes:
+        data = bytearray()
+        while True:
+            piece = await self.piece(session_id, content_hash, len(data))
+            data += piece.data
+            if len(data) >= piece.size_bytes:
+                return bytes(data)
+
+    async def by_hash(self, session_id: str, hashes: Collection[str]) -> dict[str, bytes]:
+        return {each: await self.whole(session_id, each) for each in hashes}
+
+    async def _read_pieces(self, wants: list[_Want]) -> list[pb.ReadContentResponse | None]:
+        asked = [want._asdict() | {"nth": nth} for nth, want in enumerate(wants)]
+        rows = await self._database.fetch(PIECES, (limits.PAGE_BYTES, jsonb(asked)))
+        found = {
+            nth: pb.ReadContentResponse(data=data, size_bytes=size) for nth, data, size in rows
+        }
+        return [found.get(nth) for nth in range(len(wants))]

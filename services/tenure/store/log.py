@@ -1,0 +1,53 @@
+"""One handle on all that reads or writes sessions' logs."""
+
+from collections.abc import Awaitable, Callable
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.core.history import History
+from tenure.store.append import Announce, Appender, Commit, Refusal
+from tenure.store.contents import Contents
+from tenure.store.database import Database
+from tenure.store.events import Events
+from tenure.store.sessions import Head, Sessions
+
+Decide = Callable[[Head], Awaitable[Commit | None]]
+
+
+class Log:
+    """`announce` hears of what is committed."""
+
+    def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
+        self.sessions, self.events = Sessions(database), Events(database)
+        self.contents = Contents(database)
+        self.appender, self.announce = Appender(database, announce), announce
+
+    async def fold(self, session: pb.Session) -> History:
+        """From the last checkpoint, so that the cost does not grow with the session."""
+        history = History()
+        events = self.events.between(session.id, session.checkpoint_seq - 1, session.last_seq)
+        async for event in events:
+            if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
+                waiting = list(event.compaction_ended.carry.inbox_ids)
+                for admission in await self.events.admissions(session.id, waiting):
+                    history.apply(admission)
+            history.apply(event)
+        return history
+
+    async def amend(
+        self, session_id: str, project: str | None, decide: Decide
+    ) -> tuple[Head, pb.Session | None]:
+        """Commit without a lease, deciding again if another commit gets in first.
+
+        Returns what was last seen and, if anything was committed, the session after that.
+        """
+        while True:
+            head = await self.sessions.head(session_id, project)
+            if (commit := await decide(head)) is None:
+                return head, None
+            outcome = await self.appender.append(commit)
+            if outcome is Refusal.DUPLICATE:
+                message = "that input id was used for another prompt in this session"
+                raise TenureError(pb.ERROR_REASON_INPUT_EXISTS, message)
+            if not isinstance(outcome, Refusal):
+                return head, outcome

@@ -1,0 +1,48 @@
+"""An MCP server, on standard input or, given a port, over HTTP."""
+
+import os
+import sys
+import time
+
+from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("tests", log_level="CRITICAL")
+
+
+@server.tool(name="math.add")
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@server.tool()
+def variables() -> str:
+    return " ".join(sorted(os.environ))
+
+
+@server.tool()
+def picture() -> Image:
+    return Image(data=b"\x89PNG\r\n\x1a\n", format="png")
+
+
+@server.tool()
+def fail() -> str:
+    raise ToolError("it went wrong")
+
+
+@server.tool()
+async def hang() -> None:
+    time.sleep(600)  # Not awaited: the whole server hangs.
+
+
+@server.tool()
+def die() -> None:
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    else:
+        server.run()
