@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint chaos failover endless generate
+.PHONY: demo test lint chaos failover endless waiting generate
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
@@ -28,6 +28,9 @@ failover: .venv/installed  ## Times takeovers.
 
 endless: .venv/installed  ## Times sessions of 5,000 turns, and the pause at a compaction.
 	$(BIN)/python -m tests.benchmarks.endless
+
+waiting: .venv/installed  ## Weighs 10,000 sessions that wait for an approval.
+	$(BIN)/python -m tests.benchmarks.waiting
 
 generate: .venv/installed-lint  ## Writes gen/ from proto/.
 	$(BIN)/python scripts/generate.py
