@@ -140,8 +140,9 @@ create table runner (
 
 create table token (
     hash         bytea primary key,
-    role         text not null check (role in ('client', 'service')),
+    role         text not null check (role in ('client', 'peer', 'service')),
     project      text not null,
+    workspace    text not null,
     time_created timestamptz not null default now()
 );
 

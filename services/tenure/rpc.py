@@ -1,5 +1,9 @@
 """gRPC conventions that both ends of a call share: channels, tokens and errors."""
 
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
@@ -47,6 +51,13 @@ CODES = {
     pb.ERROR_REASON_MESSAGE_NOT_FOUND: Code.NOT_FOUND,
     pb.ERROR_REASON_SESSION_BUSY: Code.FAILED_PRECONDITION,
     pb.ERROR_REASON_UNDECODABLE: Code.INVALID_ARGUMENT,
+    pb.ERROR_REASON_SESSION_MOVED: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_WRONG_OWNER: Code.PERMISSION_DENIED,
+    pb.ERROR_REASON_SEQUENCE_GAP: Code.OUT_OF_RANGE,
+    pb.ERROR_REASON_LOG_DIVERGED: Code.FAILED_PRECONDITION,
+    pb.ERROR_REASON_ID_REUSED: Code.ALREADY_EXISTS,
+    pb.ERROR_REASON_MIXED_BATCH: Code.INVALID_ARGUMENT,
+    pb.ERROR_REASON_EMPTY_BATCH: Code.INVALID_ARGUMENT,
 }
 
 # Without our details, these come from the connection. A write to a broken one gives INTERNAL.
@@ -69,11 +80,46 @@ CHANNEL_OPTIONS = [
 ]
 
 
-def open_channel(address: str, *, spread: bool = False) -> grpc.aio.Channel:
+@dataclass(frozen=True)
+class Tls:
+    """How a caller trusts a server and, if that asks, proves who it is. Files are in PEM."""
+
+    server_name: str = ""  # Empty: the host that is dialled.
+    ca_file: str = ""  # Empty: the public authorities.
+    cert_file: str = ""
+    key_file: str = ""
+
+
+def open_channel(address: str, tls: Tls | None = None, *, spread: bool = False) -> grpc.aio.Channel:
     """`address` is `host:port`, or several `ip:port` with commas, of which any may answer."""
-    policy = ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")
+    options = [*CHANNEL_OPTIONS, ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")]
     target = f"ipv4:{address}" if "," in address else address
-    return grpc.aio.insecure_channel(target, [*CHANNEL_OPTIONS, policy])
+    if tls is None:
+        return grpc.aio.insecure_channel(target, options)
+    if tls.server_name:
+        options.append(("grpc.ssl_target_name_override", tls.server_name))
+    if bool(tls.key_file) != bool(tls.cert_file):
+        raise TenureError(pb.ERROR_REASON_BAD_CONFIG, "a TLS certificate and its key go together")
+    files = [
+        read_pem(name) if name else None for name in (tls.ca_file, tls.key_file, tls.cert_file)
+    ]
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
+
+
+def read_pem(path: str) -> bytes:
+    try:
+        if b"-----BEGIN" in (data := Path(path).read_bytes()):
+            return data.removeprefix(codecs.BOM_UTF8)
+        problem = "is not in PEM format"
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}"
+    raise TenureError(pb.ERROR_REASON_BAD_CONFIG, f"{path} {problem}")
+
+
+def check_token(token: str, complaint: str) -> str:
+    if not ((token := token.strip()) and token.isascii() and token.isprintable()):
+        raise TenureError(pb.ERROR_REASON_TOKEN_INVALID, complaint)
+    return token
 
 
 def bearer(token: str) -> Metadata:
@@ -99,7 +145,8 @@ def decode_error(error: grpc.aio.AioRpcError, address: str) -> TenureError:
             reason = reasons.get(REASON_PREFIX + info.reason, pb.ERROR_REASON_UNSPECIFIED)
             return TenureError(reason, error.details() or "")
     if error.code() in BROKEN_CALL:
-        return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}")
+        hint = ": the TLS handshake failed" if "andshake failed" in (error.details() or "") else ""
+        return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}{hint}")
     return TenureError(pb.ERROR_REASON_INTERNAL, f"{error.code().name}: {error.details()}")
 
 

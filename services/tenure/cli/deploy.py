@@ -2,38 +2,46 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from importlib import import_module
+from typing import TypeVar
 
 import click
 
 from tenure import v1 as pb
-from tenure.cli.terminal import out, say
+from tenure.cli.terminal import out, out_table, say
 from tenure.concurrency import first_of
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name
 from tenure.hosting.host import Host, run_host
 from tenure.store import migrate as migrations
-from tenure.store.database import open_database
-from tenure.store.tokens import Caller, Role, Tokens
+from tenure.store.database import Database, open_database
+from tenure.store.sessions import Sessions
+from tenure.store.tokens import Caller, Role, Tokens, token_id
+
+T = TypeVar("T")
+Command = Callable[..., None]
+
+ROLES = ["runner", "ownership", "compaction", "sync"]
+SEVERAL = "A runner takes several, with commas."
+
+
+def _address(name: str, port: int, text: str) -> Callable[[Command], Command]:
+    return click.option(name, default=f"127.0.0.1:{port}", show_default=True, help=text)
 
 
 @click.command()
-@click.argument(
-    "roles", nargs=-1, required=True, type=click.Choice(["runner", "ownership", "compaction"])
-)
-@click.option("--listen", default="127.0.0.1:7441", show_default=True, help="The runner's address.")
+@click.argument("roles", nargs=-1, required=True, type=click.Choice(ROLES))
+@_address("--listen", 7441, "The runner's address.")
+@_address("--ownership", 7442, f"The ownership service's address. {SEVERAL}")
+@_address("--sync", 7443, "The sync service's address.")
+@_address("--compaction", 7444, f"The compaction service's address. {SEVERAL}")
 @click.option(
-    "--ownership",
-    default="127.0.0.1:7442",
-    show_default=True,
-    help="The ownership service's address. A runner takes several, with commas.",
-)
-@click.option(
-    "--compaction",
-    default="127.0.0.1:7444",
-    show_default=True,
-    help="The compaction service's address. A runner takes several, with commas.",
+    "--advertise",
+    default="",
+    metavar="HOST",
+    help="Where others reach this very runner, past any balancer. Default: where it listens.",
 )
 @click.option(
     "--root",
@@ -43,16 +51,22 @@ from tenure.store.tokens import Caller, Role, Tokens
     help="Take sessions under this folder, unless runner.roots is set. Default: here.",
 )
 def serve(
-    roles: tuple[str, ...], listen: str, ownership: str, compaction: str, roots: tuple[str, ...]
+    roles: tuple[str, ...],
+    listen: str,
+    ownership: str,
+    sync: str,
+    compaction: str,
+    advertise: str,
+    roots: tuple[str, ...],
 ) -> None:
     """Run services in the foreground. Each prints a line of JSON when it is ready."""
-
     arguments: dict[str, tuple[object, ...]] = {
-        "runner": (listen, ownership, compaction, roots or ["."]),
+        "runner": (listen, advertise, ownership, compaction, roots or ["."]),
         "ownership": (ownership,),
         "compaction": (compaction,),
+        "sync": (sync,),
     }
-    leader, *others = [role for role in arguments if role in roles]
+    leader, *others = [role for role in ROLES if role in roles]
 
     async def serve_role(role: str, host: Host) -> None:
         await getattr(import_module(f"tenure.{role}.main"), f"serve_{role}")(host, *arguments[role])
@@ -73,18 +87,49 @@ def migrate() -> None:
 
 @click.command()
 @click.argument("role", type=click.Choice([role.value for role in Role]), default="client")
-@click.option("--project", default="default", show_default=True, help="What a client reaches.")
-def token(role: str, project: str) -> None:
+@click.option("--project", default="default", show_default=True, help="What it reaches.")
+@click.option("--workspace", default="", help="For a peer: the workspace that will hold the token.")
+@click.option("--list", "listing", is_flag=True, help="List the tokens' ids instead.")
+@click.option("--revoke", default="", metavar="ID", help="Revoke this id, or this token, instead.")
+def token(role: str, project: str, workspace: str, listing: bool, revoke: str) -> None:
     """Make a bearer token and print it. Only its hash is kept."""
-    url = _database_url(or_local=True)
-    scope = check_name("--project", project) if role == Role.CLIENT else ""
-    migrations.migrate(url)
+    if listing:
+        rows = [
+            [name, caller.role, caller.project, caller.workspace, f"{time:%Y-%m-%d %H:%M}"]
+            for name, caller, time in _with_database(lambda database: Tokens(database).issued())
+        ]
+        out_table(["ID", "ROLE", "PROJECT", "WORKSPACE", "MADE"], rows)
+    elif revoke:
+        name = token_id(revoke) if revoke.startswith("tenure_") else check_name("--revoke", revoke)
+        if not _with_database(lambda database: Tokens(database).revoke(name)):
+            raise bad_request("there is no such token; `tenure token --list` shows their ids")
+    elif bool(workspace) != (role == Role.PEER):
+        raise click.UsageError("a peer token needs --workspace, and no other takes it")
+    else:
+        scope = "" if role == Role.SERVICE else check_name("--project", project)
+        caller = Caller(Role(role), scope, workspace and check_name("--workspace", workspace))
+        out(_with_database(lambda database: Tokens(database).mint(caller)))
 
-    async def mint() -> str:
+
+@click.command()
+@click.option("--days", type=click.FloatRange(0, 1e6), required=True, help="Unchanged for so long.")
+@click.option("--project", default="", help="Default: every project.")
+@click.option("--dry-run", is_flag=True, help="Only count them.")
+def prune(days: float, project: str, dry_run: bool) -> None:
+    """Delete old sessions that have stopped, with their subagents and stored content."""
+    scope = project and check_name("--project", project)
+    count = _with_database(lambda database: Sessions(database).prune(days, scope, dry_run=dry_run))
+    say(f"{'would delete' if dry_run else 'deleted'} {count} session{'s' * (count != 1)}")
+
+
+def _with_database(work: Callable[[Database], Awaitable[T]]) -> T:
+    migrations.migrate(url := _database_url(or_local=True))
+
+    async def connected() -> T:
         async with open_database(url) as database:
-            return await Tokens(database).mint(Caller(Role(role), scope))
+            return await work(database)
 
-    out(asyncio.run(mint()))
+    return asyncio.run(connected())
 
 
 def _database_url(*, or_local: bool = False) -> str:

@@ -28,7 +28,7 @@ MODULES = {
     "branching": ["fork", "revert", "shell"],
     "reports": ["ls", "show", "log", "output", "explain"],
     "local": ["up", "down", "status", "logs"],
-    "deploy": ["serve", "migrate", "token"],
+    "deploy": ["serve", "migrate", "token", "prune"],
     "demo": ["demo"],
 }
 

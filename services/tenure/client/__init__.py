@@ -9,5 +9,6 @@ async with Client() as tenure:
 from tenure.client.client import Client
 from tenure.client.tools import Tool, tool
 from tenure.core.errors import TenureError
+from tenure.rpc import Tls
 
-__all__ = ["Client", "TenureError", "Tool", "tool"]
+__all__ = ["Client", "TenureError", "Tls", "Tool", "tool"]

@@ -17,6 +17,7 @@ from tenure.core.errors import TenureError
 from tenure.core.ids import new_id
 from tenure.core.summary import ACTIVE, status_name
 from tenure.follows import FollowStream
+from tenure.rpc import Tls
 from tenure.v1.session_service_pb2_grpc import SessionServiceStub
 
 # For calls that read a whole log.
@@ -38,10 +39,11 @@ class Client(Connection):
         address: str | None = None,
         token: str | None = None,
         *,
+        tls: Tls | None = None,
         tools: Iterable[Tool[..., Any]] = (),
         patience_s: float = 30,
     ) -> None:
-        super().__init__(find_endpoint(address, token), patience_s)
+        super().__init__(find_endpoint(address, token, tls), patience_s)
         self._stub = SessionServiceStub(self._channel)
         self._streams: list[FollowStream] = []
         self._answerer = Answerer(tools, self._submit, self._background)

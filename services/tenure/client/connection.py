@@ -22,7 +22,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint, patience_s: float) -> None:
         self.patience_s = patience_s
         self._address, self._credentials = endpoint.address, bearer(endpoint.token)
-        self._channel = open_channel(endpoint.address)
+        self._channel = open_channel(endpoint.address, endpoint.tls)
         self._background = Background()
 
     async def __aenter__(self) -> Self:

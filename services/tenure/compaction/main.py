@@ -6,6 +6,7 @@ from tenure.compaction.preparer import Preparer
 from tenure.compaction.service import CompactionService
 from tenure.concurrency import Background
 from tenure.core.ids import new_id
+from tenure.hosting.handlers import Served
 from tenure.hosting.host import Host, announce_ready
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import load_vocabulary
@@ -27,6 +28,6 @@ async def serve_compaction(host: Host, address: str) -> None:
         log = Log(host.database)
         preparer = Preparer(PreparedSummaries(host.database), log, background)
         service = CompactionService(log, host.config, providers, preparer)
-        await listener.start({COMPACTION_SERVICE: (service, Role.SERVICE)})
+        await listener.start(Served(COMPACTION_SERVICE, [service], [Role.SERVICE]))
         announce_ready("compaction", new_id("compaction"), listener.address)
         await host.stopping.wait()

@@ -1,37 +1,80 @@
 """Who is calling."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
 
 from tenure import v1 as pb
+from tenure.concurrency import Background, Batcher
 from tenure.core.errors import TenureError
-from tenure.store.tokens import Caller, Role, Tokens
+from tenure.rpc import Metadata, bearer
+from tenure.store.tokens import Caller, Role, Tokens, token_id
 
-# How long a token that was removed from the database goes on working.
-CACHE_S = 30
+# How long a token that was revoked goes on working.
+CACHE_S = 5
 
 
 class Authenticator:
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
+    def __init__(self, tokens: Tokens, background: Background) -> None:
+        self._find = Batcher(tokens.find_all)
+        self._background = background
         self._known: dict[str, tuple[Caller, float]] = {}
+        self._refreshing: set[str] = set()
 
-    async def check(self, authorization: str, role: Role) -> Caller:
-        scheme, _, token = authorization.partition(" ")
-        caller = await self._find(token) if scheme.lower() == "bearer" else None
+    async def check(self, metadata: Mapping[str, str], roles: Collection[Role]) -> Caller:
+        caller, good_until = self._known.get(token := _token_in(metadata), (None, 0))
+        if time.monotonic() >= good_until:
+            caller = await self._look_up(token)
         if caller is None:
-            raise TenureError(
-                pb.ERROR_REASON_TOKEN_INVALID,
-                "the bearer token is missing or unknown; `tenure token` makes one",
-            )
-        if caller.role is not role:
-            raise TenureError(pb.ERROR_REASON_ROLE_NOT_ALLOWED, f"this call needs a {role} token")
+            raise _unknown()
+        if caller.role not in roles:
+            message = f"this call needs a {' or a '.join(sorted(roles))} token"
+            raise TenureError(pb.ERROR_REASON_ROLE_NOT_ALLOWED, message)
         return caller
 
-    async def _find(self, token: str) -> Caller | None:
-        now = time.monotonic()
-        if (known := self._known.get(token)) and now < known[1]:
-            return known[0]
-        self._known.pop(token, None)
-        if caller := await self._tokens.find(token):
-            self._known[token] = (caller, now + CACHE_S)
+    def check_again(self, metadata: Mapping[str, str]) -> None:
+        """For a stream under way, which neither waits for Postgres nor ends when that is away."""
+        if (known := self._known.get(token := _token_in(metadata))) is None:
+            raise _unknown()
+        if time.monotonic() >= known[1] and token not in self._refreshing:
+            self._refreshing.add(token)
+            self._background.spawn(self._refresh(token))
+
+    async def _refresh(self, token: str) -> None:
+        with suppress(TenureError):
+            await self._look_up(token)
+        self._refreshing.remove(token)
+
+    async def _look_up(self, token: str) -> Caller | None:
+        asked_at = time.monotonic()
+        if caller := await self._find(token):
+            self._known[token] = caller, asked_at + CACHE_S
+        else:
+            self._known.pop(token, None)
         return caller
+
+
+@asynccontextmanager
+async def service_credentials(tokens: Tokens) -> AsyncIterator[Metadata]:
+    """Whoever can reach the database is a service already, so each mints its own token."""
+    token = await tokens.mint(Caller(Role.SERVICE))
+    try:
+        yield bearer(token)
+    finally:
+        with suppress(
+            TenureError, TimeoutError
+        ):  # Left behind, it is a hash that nobody can match.
+            await asyncio.wait_for(tokens.revoke(token_id(token)), 1)
+
+
+def _token_in(metadata: Mapping[str, str]) -> str:
+    scheme, _, token = metadata.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise _unknown()
+    return token
+
+
+def _unknown() -> TenureError:
+    message = "the bearer token is missing, unknown or revoked; `tenure token` makes one"
+    return TenureError(pb.ERROR_REASON_TOKEN_INVALID, message)

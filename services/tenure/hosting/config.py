@@ -44,6 +44,7 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+Address = Annotated[str, _matching(r"[^\s/]+:\d{1,5}", "a host and a port, like 127.0.0.1:7443")]
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(ge=0, lt=2**31)]
 Folder = Annotated[str, _matching(r"[/~][^\0]*", "an absolute path")]
@@ -165,6 +166,40 @@ class DatabaseConfig(Table):
     pool_size: int = Field(default=8, ge=1)
 
 
+class DialledTls(Table):
+    """Paths are from the home folder."""
+
+    server_name: str = ""
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+
+
+class TlsConfig(DialledTls):
+    """For listening, and for calls between the services."""
+
+    cert_file: str = Field(min_length=1)
+    key_file: str = Field(min_length=1)
+    mutual: bool = False
+
+    @model_validator(mode="after")
+    def _can_check_callers(self) -> Self:
+        if self.mutual and not self.ca_file:
+            raise PydanticCustomError("authority", "needs `ca_file` if it is mutual")
+        return self
+
+
+class PeerConfig(Table):
+    address: Address
+    token_file: str
+    project: Name = "default"
+    tls: DialledTls | None = None
+
+
+class SyncConfig(Table):
+    listen: Address | None = None  # For the local stack.
+
+
 class Config(Table):
     """`$TENURE_HOME/config.toml`."""
 
@@ -176,6 +211,10 @@ class Config(Table):
     mcp: dict[ServerName, McpConfig] = {}
     attachments: AttachmentsConfig = AttachmentsConfig()
     snapshots: bool = True
+    tls: TlsConfig | None = None
+    mesh: bool = False
+    peers: dict[Name, PeerConfig] = {}
+    sync: SyncConfig = SyncConfig()
     compaction: CompactionConfig = CompactionConfig()
     context: ContextConfig = ContextConfig()
     runner: RunnerConfig = RunnerConfig()
@@ -308,6 +347,6 @@ def _validate(schema: type[Document], document: dict[str, Any], path: Path) -> D
     if schema is DirectoryConfig and error["loc"][0] != "compaction":
         allowed = "compaction and agents.NAME.prompt"
         raise bad_config(path, f"{key}: a directory's file may set only {allowed}")
-    known = {name for table in Table.__subclasses__() for name in table.model_fields}
+    known = {name for table in Table.__subclasses__() for name in table.model_fields} | {"mutual"}
     guesses = difflib.get_close_matches(str(error["loc"][-1]), known - {error["loc"][-1]}, n=1)
     raise bad_config(path, f"unknown key {key}" + "".join(f"; did you mean {g}?" for g in guesses))

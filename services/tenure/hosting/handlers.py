@@ -1,17 +1,19 @@
-"""Turns a plain class into gRPC handlers, each behind the same token check, span and errors.
+"""Turns plain classes into gRPC handlers, each behind the same token check, span and errors.
 
 Handlers are made from the service's descriptor, so no call can be left out. `GetSession` is served
-by `get_session(request, caller)`; a streaming call takes and gives an async iterator.
+by `get_session(request, caller)`; a stream, in either direction, is an async iterator.
 """
 
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from opentelemetry import context as otel_context
 from opentelemetry import trace
@@ -28,48 +30,70 @@ Call = grpc.aio.ServicerContext[Any, Any]
 log = logging.getLogger(__name__)
 
 
-def handlers(
-    service: ServiceDescriptor, implementation: object, role: Role, authenticator: Authenticator
-) -> grpc.GenericRpcHandler:
-    parts = implementation if isinstance(implementation, tuple) else (implementation,)
+@dataclass(frozen=True)
+class Served:
+    service: ServiceDescriptor
+    parts: Sequence[object]  # Each call is a method of one of them.
+    roles: Collection[Role]
+    other_roles: Mapping[str, Collection[Role]] = field(default_factory=dict)  # By call.
 
-    def handler(method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-        name = _snake_case(method.name)
-        [serve] = [getattr(part, name) for part in parts if hasattr(part, name)]
 
-        async def unary(request: object, call: Call) -> object:
-            async with _serving(method, call, role, authenticator) as caller:
-                return await serve(request, caller)
+def handlers(served: Served, authenticator: Authenticator) -> grpc.GenericRpcHandler:
+    by_name = {each.name: _handler(served, each, authenticator) for each in served.service.methods}
+    return grpc.method_handlers_generic_handler(served.service.full_name, by_name)
 
-        async def streaming(requests: AsyncIterator[object], call: Call) -> None:
-            async with (
-                _serving(method, call, role, authenticator) as caller,
-                aclosing(serve(requests, caller)) as responses,
-            ):
+
+def _handler(
+    served: Served, method: MethodDescriptor, authenticator: Authenticator
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    own_name = re.sub(r"(?<=.)(?=[A-Z])", "_", method.name).lower()
+    [serve] = [getattr(part, own_name) for part in served.parts if hasattr(part, own_name)]
+    roles = served.other_roles.get(method.name, served.roles)
+    name, request_class = (
+        f"{served.service.full_name}/{method.name}",
+        GetMessageClass(method.input_type),
+    )
+
+    def decode(data: bytes) -> object:
+        try:
+            return request_class.FromString(data)
+        except DecodeError:
+            message = f"the request is not a valid {method.input_type.name}"
+            raise TenureError(pb.ERROR_REASON_UNDECODABLE, message) from None
+
+    async def unary(data: bytes, call: Call) -> object:
+        metadata: dict[str, Any] = dict(call.invocation_metadata() or ())
+        async with _serving(name, metadata, call):
+            caller = await authenticator.check(metadata, roles)
+            return await serve(decode(data), caller)
+
+    async def streaming(given: Any, call: Call) -> None:
+        metadata: dict[str, Any] = dict(call.invocation_metadata() or ())
+        async with _serving(name, metadata, call):
+            caller: Caller = await authenticator.check(metadata, roles)
+            asked = (
+                (decode(data) async for data in given) if method.client_streaming else decode(given)
+            )
+            async with aclosing(serve(asked, caller)) as responses:
                 async for response in responses:
+                    authenticator.check_again(metadata)
                     await call.write(response)
 
-        decode = GetMessageClass(method.input_type).FromString
-        encode = GetMessageClass(method.output_type).SerializeToString
-        if method.server_streaming:
-            return grpc.stream_stream_rpc_method_handler(streaming, decode, encode)
-        return grpc.unary_unary_rpc_method_handler(unary, decode, encode)
-
-    by_name = {method.name: handler(method) for method in service.methods}
-    return grpc.method_handlers_generic_handler(service.full_name, by_name)
+    encode = GetMessageClass(method.output_type).SerializeToString
+    if method.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(streaming, None, encode)
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(streaming, None, encode)
+    return grpc.unary_unary_rpc_method_handler(unary, None, encode)
 
 
 @asynccontextmanager
-async def _serving(
-    method: MethodDescriptor, call: Call, role: Role, authenticator: Authenticator
-) -> AsyncIterator[Caller]:
-    metadata: dict[str, Any] = dict(call.invocation_metadata() or ())
-    name = f"{method.containing_service.full_name}/{method.name}"
+async def _serving(name: str, metadata: Mapping[str, str], call: Call) -> AsyncIterator[None]:
     parent = context_of(metadata.get("traceparent", ""))
     span = tracer.start_span(name, parent, trace.SpanKind.SERVER, {"rpc.system": "grpc"})
     restore = otel_context.attach(trace.set_span_in_context(span, parent))
     try:
-        yield await authenticator.check(metadata.get("authorization", ""), role)
+        yield
     except grpc.aio.BaseError:
         pass  # A write found that the caller has gone.
     except Exception as error:
@@ -82,7 +106,3 @@ async def _serving(
     finally:
         otel_context.detach(restore)
         span.end()
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()

@@ -2,28 +2,27 @@
 
 import asyncio
 import gc
-import ipaddress
 import json
 import os
 import resource
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import grpc
 import uvloop
-from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2_grpc
 
-from tenure import v1 as pb
+from tenure.concurrency import Background
 from tenure.core import limits
-from tenure.core.errors import TenureError
 from tenure.home import home
 from tenure.hosting.auth import Authenticator
-from tenure.hosting.config import ConfigFile
-from tenure.hosting.handlers import handlers
+from tenure.hosting.config import Config, ConfigFile
+from tenure.hosting.handlers import Served, handlers
+from tenure.hosting.health import REFLECTION, Health, Reflection
+from tenure.hosting.network import bind, dialling
 from tenure.hosting.telemetry import telemetry
+from tenure.rpc import open_channel
 from tenure.store.database import Database, open_database
 from tenure.store.migrate import migrate
 from tenure.store.tokens import Role, Tokens
@@ -42,42 +41,48 @@ SERVER_OPTIONS = [
 
 
 @dataclass(frozen=True)
-class Listener:
-    address: str
-    server: grpc.aio.Server
-    authenticator: Authenticator
-
-    async def start(self, services: Mapping[ServiceDescriptor, tuple[object, Role]]) -> None:
-        self.server.add_generic_rpc_handlers(
-            handlers(service, implementation, role, self.authenticator)
-            for service, (implementation, role) in services.items()
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
-        await self.server.start()
-
-
-@dataclass(frozen=True)
 class Host:
     """What the process gives each service in it."""
 
     config: ConfigFile
+    at_start: Config
     database: Database
     stopping: asyncio.Event  # Set by SIGTERM or SIGINT,
     hurrying: asyncio.Event  # and this by a second one.
 
     @asynccontextmanager
-    async def listen(self, address: str) -> AsyncIterator[Listener]:
-        host = _loopback_host(address)
+    async def listen(self, address: str) -> AsyncIterator["Listener"]:
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        try:
-            port = server.add_insecure_port(address)
-        except RuntimeError:
-            message = f"cannot listen on {address}; is it in use?"
-            raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from None
-        try:
-            yield Listener(f"{host}:{port}", server, Authenticator(Tokens(self.database)))
-        finally:
-            await server.stop(STOP_GRACE_S)
+        bound = bind(server, address, self.at_start)
+        async with Background() as background:
+            try:
+                yield Listener(bound, self, server, background)
+            finally:
+                await server.stop(STOP_GRACE_S)
+
+    def dial(self, address: str, *, spread: bool = False) -> grpc.aio.Channel:
+        """Another service of this deployment."""
+        return open_channel(address, dialling(self.at_start.tls), spread=spread)
+
+
+@dataclass(frozen=True)
+class Listener:
+    address: str
+    host: Host
+    server: grpc.aio.Server
+    background: Background
+
+    async def start(self, *services: Served) -> None:
+        names = [served.service.full_name for served in services]
+        reflection = Served(REFLECTION, [Reflection(names)], list(Role))
+        authenticator = Authenticator(Tokens(self.host.database), self.background)
+        self.server.add_generic_rpc_handlers(
+            handlers(served, authenticator) for served in (*services, reflection)
+        )
+        self.background.spawn(
+            Health(self.server, names).keep(self.host.database, self.host.stopping)
+        )
+        await self.server.start()
 
 
 def announce_ready(role: str, service_id: str, address: str) -> None:
@@ -101,21 +106,11 @@ def run_host(name: str, database_url: str, serve: Callable[[Host], Awaitable[Non
                 signum, lambda: (hurrying if stopping.is_set() else stopping).set()
             )
         async with open_database(database_url, config.current().database.pool_size) as database:
-            await serve(Host(config, database, stopping, hurrying))
+            await serve(Host(config, config.current(), database, stopping, hurrying))
 
     with telemetry(name):
         migrate(database_url)
         uvloop.run(main())
-
-
-def _loopback_host(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    with suppress(ValueError):
-        loopback = host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-        if loopback and 0 <= int(port) < 2**16:
-            return host
-    message = f"cannot listen on {address}: give a loopback address and a port, like 127.0.0.1:7441"
-    raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
 
 
 def _allow_many_sockets() -> None:

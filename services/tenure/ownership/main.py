@@ -2,6 +2,7 @@
 
 from tenure.concurrency import Background
 from tenure.core.ids import new_id
+from tenure.hosting.handlers import Served
 from tenure.hosting.host import Host, announce_ready
 from tenure.ownership.scanner import Scanner
 from tenure.ownership.service import OwnershipService
@@ -17,7 +18,9 @@ async def serve_ownership(host: Host, address: str) -> None:
     scanner = Scanner(host.database, leases)
     # The scan ends first, so the streams that this replica's stop breaks are not reported.
     async with host.listen(address) as listener, Background() as background:
-        await listener.start({OWNERSHIP_SERVICE: (OwnershipService(leases, scanner), Role.SERVICE)})
+        await listener.start(
+            Served(OWNERSHIP_SERVICE, [OwnershipService(leases, scanner)], [Role.SERVICE])
+        )
         background.spawn(scanner.scan_forever())
         announce_ready("ownership", new_id("ownership"), listener.address)
         await host.stopping.wait()

@@ -1,22 +1,22 @@
 """Puts a runner together, and runs it until it is told to stop."""
 
-import asyncio
 import os
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 
 from tenure import v1 as pb
 from tenure.concurrency import Background
-from tenure.core.errors import TenureError
 from tenure.core.ids import new_id
 from tenure.home import home
+from tenure.hosting.auth import service_credentials
+from tenure.hosting.handlers import Served
 from tenure.hosting.host import Host, announce_ready
+from tenure.hosting.network import reachable
 from tenure.hosting.workspace import workspace_name
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import load_vocabulary
-from tenure.rpc import bearer, open_channel
 from tenure.runner.compactor import CompactionClient
 from tenure.runner.control import Control
 from tenure.runner.dispatch import Dispatcher
@@ -34,7 +34,7 @@ from tenure.runner.session_service import SessionService
 from tenure.runner.tools.mcp import McpServers
 from tenure.runner.watch import Sources
 from tenure.store.log import Log
-from tenure.store.tokens import Caller, Role, Tokens
+from tenure.store.tokens import Role, Tokens
 from tenure.v1 import runner_service_pb2, session_service_pb2
 
 SESSION_SERVICE = session_service_pb2.DESCRIPTOR.services_by_name["SessionService"]
@@ -44,6 +44,7 @@ RUNNER_SERVICE = runner_service_pb2.DESCRIPTOR.services_by_name["RunnerService"]
 async def serve_runner(
     host: Host,
     address: str,
+    advertised_host: str,
     ownership_address: str,
     compaction_address: str,
     default_roots: Sequence[str],
@@ -55,27 +56,22 @@ async def serve_runner(
         load_vocabulary()
 
     async with AsyncExitStack() as stack:
-        # Whoever can reach the database is a service already, so each mints its own token.
-        tokens = Tokens(host.database)
-        token = await tokens.mint(Caller(Role.SERVICE))
-        stack.push_async_callback(_revoke, tokens, token)
-        channel = await stack.enter_async_context(open_channel(ownership_address, spread=True))
-        to_compaction = await stack.enter_async_context(
-            open_channel(compaction_address, spread=True)
-        )
+        credentials = await stack.enter_async_context(service_credentials(Tokens(host.database)))
+        channel = await stack.enter_async_context(host.dial(ownership_address, spread=True))
+        to_compaction = await stack.enter_async_context(host.dial(compaction_address, spread=True))
         providers = await stack.enter_async_context(aclosing(Providers()))
         background = Background()
-        peers = await stack.enter_async_context(aclosing(Peers(bearer(token), background)))
+        peers = await stack.enter_async_context(aclosing(Peers(host.dial, credentials, background)))
         await stack.enter_async_context(background)
         listener = await stack.enter_async_context(host.listen(address))
 
         identity = pb.AttachRequest(
             owner_id=owner_id,
             workspace=workspace,
-            address=listener.address,
+            address=reachable(listener.address, advertised_host),
             capacity=config.runner.capacity,
         )
-        link = OwnershipLink(channel, bearer(token), identity)
+        link = OwnershipLink(channel, credentials, identity)
         hub = Hub()
 
         def committed(session: pb.Session, events: Sequence[pb.Event]) -> None:
@@ -86,7 +82,7 @@ async def serve_runner(
         relays = Relays(owner_id, hub, log.sessions, peers)
         premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
         premises.mcp.of(config)
-        compaction = CompactionClient(to_compaction, bearer(token), background)
+        compaction = CompactionClient(to_compaction, credentials, background)
         runtime = Runtime(log, providers, link, hub, premises, compaction)
         executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
         dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
@@ -96,13 +92,11 @@ async def serve_runner(
         sources = Sources(hub, log.sessions, log.events, relays.track)
         for_clients = SessionService(log, control, premises), Readings(log, sources, premises)
         for_runners = RunnerService(
-            owner_id, executions, control, replace(sources, on_follow=lambda _: None)
+            owner_id, executions, control, premises, replace(sources, on_follow=lambda _: None)
         )
         await listener.start(
-            {
-                SESSION_SERVICE: (for_clients, Role.CLIENT),
-                RUNNER_SERVICE: (for_runners, Role.SERVICE),
-            }
+            Served(SESSION_SERVICE, for_clients, [Role.CLIENT]),
+            Served(RUNNER_SERVICE, [for_runners], [Role.SERVICE]),
         )
 
         async def announce() -> None:
@@ -119,8 +113,3 @@ async def serve_runner(
         await host.stopping.wait()
         link.drain()
         await executions.drain(config.runner.drain_s, host.hurrying)
-
-
-async def _revoke(tokens: Tokens, token: str) -> None:
-    with suppress(TenureError, TimeoutError):  # Left behind, it is a hash that nobody can match.
-        await asyncio.wait_for(tokens.revoke(token), 1)

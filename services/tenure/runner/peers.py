@@ -1,22 +1,28 @@
 """Calls to other runners."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+
+import grpc
 
 from tenure import v1 as pb
 from tenure.concurrency import Background
 from tenure.follows import FollowStream
-from tenure.rpc import UNDELIVERED, Metadata, open_channel
+from tenure.rpc import UNDELIVERED, Metadata
 from tenure.v1.runner_service_pb2_grpc import RunnerServiceStub
 
 RUN_TIMEOUT_S = 2
 IDLE_S = 60
 
+Dial = Callable[[str], grpc.aio.Channel]
+
 
 class Peer:
-    def __init__(self, address: str, credentials: Metadata, background: Background) -> None:
-        self.channel = open_channel(address)
+    def __init__(
+        self, address: str, dial: Dial, credentials: Metadata, background: Background
+    ) -> None:
+        self.channel = dial(address)
         self._stub = RunnerServiceStub(self.channel)
         self._credentials = credentials
         self.used_at = 0.0
@@ -42,14 +48,16 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, credentials: Metadata, background: Background) -> None:
-        self._credentials = credentials
+    def __init__(self, dial: Dial, credentials: Metadata, background: Background) -> None:
+        self._dial, self._credentials = dial, credentials
         self._background = background
         self._by_address: dict[str, Peer] = {}
 
     def at(self, address: str) -> Peer:
         if address not in self._by_address:
-            self._by_address[address] = Peer(address, self._credentials, self._background)
+            self._by_address[address] = Peer(
+                address, self._dial, self._credentials, self._background
+            )
         self._by_address[address].used_at = time.monotonic()
         return self._by_address[address]
 

@@ -9,9 +9,9 @@ from tenure.core.errors import TenureError
 from tenure.core.permissions import Permissions
 from tenure.core.text import output_budget
 from tenure.hosting.config import ConfigFile, DirectoryConfig, load_directory_config
-from tenure.hosting.models import resolve_model
+from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.runner.agent import Agent, lineage_of, model_name
-from tenure.runner.directories import resolve_directory
+from tenure.runner.directories import check_directory, resolve_directory
 from tenure.runner.sources import Surroundings
 from tenure.runner.tools.base import Library
 from tenure.runner.tools.mcp import McpServers
@@ -70,6 +70,18 @@ class Premises:
         config, anywhere = self.config.current(), Permissions("/", self.home)
         offer = Offer(anywhere, config.agents, (), await self._client_tools(session))
         return Agent(config, DirectoryConfig(), session, offer.definitions)
+
+    def welcome(self, wanted: pb.SessionArrived) -> pb.SessionArrived:
+        """The settings that a session from elsewhere gets here."""
+        config = self.config.current()
+        granted = pb.SessionArrived(
+            directory=resolve_directory(check_directory(wanted.directory), self.roots),
+            agent=wanted.agent if wanted.agent in config.agents else "",
+        )
+        with suppress(TenureError):
+            granted.model = wanted.model and resolve_model(config, wanted.model).name
+        resolve_model(config, granted.model or resolve_agent(config, granted.agent).model or "")
+        return granted
 
     def window_of(self, session: pb.Session) -> int:
         """The configured window of the session's model; 0 if it is unknown here."""

@@ -10,16 +10,22 @@ from tenure.core.ids import check_name
 from tenure.core.summary import ACTIVE
 from tenure.runner.control import Control
 from tenure.runner.executions import Executions
+from tenure.runner.premises import Premises
 from tenure.runner.watch import Sources, WatchStream
 from tenure.store.tokens import Caller
 
 
 class RunnerService:
     def __init__(
-        self, owner_id: str, executions: Executions, control: Control, sources: Sources
+        self,
+        owner_id: str,
+        executions: Executions,
+        control: Control,
+        premises: Premises,
+        sources: Sources,
     ) -> None:
         self._owner_id, self._executions = owner_id, executions
-        self._control, self._sources = control, sources
+        self._control, self._premises, self._sources = control, premises, sources
 
     async def run(self, request: pb.RunRequest, _: Caller) -> pb.RunResponse:
         def start(session: pb.Session) -> list[pb.Event]:
@@ -67,3 +73,6 @@ class RunnerService:
         async with aclosing(WatchStream(self._sources, None).frames(unwrapped)) as frames:
             async for frame in frames:
                 yield pb.RelayResponse(frame=frame)
+
+    async def welcome(self, request: pb.WelcomeRequest, _: Caller) -> pb.WelcomeResponse:
+        return pb.WelcomeResponse(granted=self._premises.welcome(request.wanted))

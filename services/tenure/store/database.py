@@ -93,6 +93,14 @@ async def open_database(url: str, pool_size: int = 1) -> AsyncIterator[Database]
         # The pool backs off for ever longer. Giving up early lets the next statement ask again.
         timeout=0.5,
         reconnect_timeout=0.5,
+        configure=_suit_a_pooler,
         open=False,
     ) as pool:
         yield Database(pool)
+
+
+async def _suit_a_pooler(connection: psycopg.AsyncConnection) -> None:
+    """A pooler, which makes up the server's process id, may lose prepared statements."""
+    cursor = await connection.execute("select pg_backend_pid()")
+    if await cursor.fetchone() != (connection.info.backend_pid,):
+        connection.prepare_threshold = None

@@ -26,7 +26,7 @@ def migrate(url: str) -> str:
     settings = connection_settings(url)
     newest = max(path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/*.py"))
     try:
-        with psycopg.connect(**settings) as connection:
+        with psycopg.connect(**settings, prepare_threshold=None) as connection:
             if (revision := _revision(connection)) >= newest:
                 return revision
             _upgrade(connection)

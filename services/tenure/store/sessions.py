@@ -29,19 +29,38 @@ select {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
 lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
 """
 
-# The leases are as they were before it.
-DELETE: Final = """
-with recursive doomed as (
-    select id, project from session where id = any(%s)
-    union
-    select s.id, s.project from session s
+AND_BELOW: Final = """
+    union select s.id, s.project from session s
     join doomed on s.parent_id = doomed.id and s.project = doomed.project
+"""
+
+# The leases are as they were before it.
+DELETE: Final = f"""
+with recursive doomed as (
+    select id, project from session where id = any(%s) {AND_BELOW}
 ), deleted as (
     delete from session where id = any(array(
         select id from session where id = any(array(select id from doomed)) order by id for update
     ))
 )
 select * from session_lease where session_id = any(array(select id from doomed))
+"""
+
+# One statement, so that a session that is prompted meanwhile stays.
+PRUNE: Final = f"""
+with recursive old as materialized (
+    select id, project from session s
+    where id > %(after)s and %(project)s in ('', project)
+      and time_updated < now() - %(days)s * interval '1 day'
+      and status in ('idle', 'interrupted', 'failed')
+      and not exists (select from session where id = s.parent_id and project = s.project)
+    order by id limit 100 for update
+), doomed as (
+    select * from old {AND_BELOW}
+), deleted as (
+    delete from session where id = any(array(select id from doomed)) and not %(dry_run)s
+)
+select id from old
 """
 
 FAMILY_NEWS: Final = f"""
@@ -122,6 +141,14 @@ class Sessions:
     async def delete(self, session_ids: list[str]) -> list[pb.Lease]:
         """With their subagents. Returns the leases that this has ended."""
         return list(map(decode_lease, await self._database.fetch(DELETE, [session_ids])))
+
+    async def prune(self, days: float, project: str, *, dry_run: bool) -> int:
+        """Delete what has been stopped for so long, a few at a time. Subagents are not counted."""
+        count, after = 0, ""
+        parameters: dict[str, object] = {"days": days, "project": project, "dry_run": dry_run}
+        while rows := await self._database.fetch(PRUNE, parameters | {"after": after}):
+            count, after = count + len(rows), max(rows)[0]
+        return count
 
     async def with_family_news(self, workspace: str, older_than_s: float) -> list[pb.Session]:
         rows = await self._database.fetch(FAMILY_NEWS, (workspace, older_than_s))

@@ -51,7 +51,7 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_APPROVAL_NOT_OPEN: _ErrorReason.ValueType  # 13
     """FAILED_PRECONDITION. The approval is unknown, or was answered the other way."""
     ERROR_REASON_CONTENT_NOT_FOUND: _ErrorReason.ValueType  # 14
-    """NOT_FOUND. The session stores no content with this hash."""
+    """NOT_FOUND. The session stores no content with this hash, or a `Replay` lacks some."""
     ERROR_REASON_DIRECTORY_NOT_ALLOWED: _ErrorReason.ValueType  # 15
     """FAILED_PRECONDITION. The directory is missing, or outside the runner's roots."""
     ERROR_REASON_LEASE_LOST: _ErrorReason.ValueType  # 16
@@ -90,6 +90,20 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
     ERROR_REASON_UNDECODABLE: _ErrorReason.ValueType  # 33
     """INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
+    ERROR_REASON_SESSION_MOVED: _ErrorReason.ValueType  # 34
+    """FAILED_PRECONDITION. The session is a read-only copy. The message names its owner."""
+    ERROR_REASON_WRONG_OWNER: _ErrorReason.ValueType  # 35
+    """PERMISSION_DENIED. The events are not from the workspace that owns the log."""
+    ERROR_REASON_SEQUENCE_GAP: _ErrorReason.ValueType  # 36
+    """OUT_OF_RANGE. Events are missing. The message names the seq that is expected."""
+    ERROR_REASON_LOG_DIVERGED: _ErrorReason.ValueType  # 37
+    """FAILED_PRECONDITION. The log here has another event in that place."""
+    ERROR_REASON_ID_REUSED: _ErrorReason.ValueType  # 38
+    """ALREADY_EXISTS. Another event or input has that id."""
+    ERROR_REASON_MIXED_BATCH: _ErrorReason.ValueType  # 39
+    """INVALID_ARGUMENT. The events are of more than one session."""
+    ERROR_REASON_EMPTY_BATCH: _ErrorReason.ValueType  # 40
+    """INVALID_ARGUMENT. There are no events."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call or a run failed.
@@ -126,7 +140,7 @@ ERROR_REASON_INBOX_FULL: ErrorReason.ValueType  # 12
 ERROR_REASON_APPROVAL_NOT_OPEN: ErrorReason.ValueType  # 13
 """FAILED_PRECONDITION. The approval is unknown, or was answered the other way."""
 ERROR_REASON_CONTENT_NOT_FOUND: ErrorReason.ValueType  # 14
-"""NOT_FOUND. The session stores no content with this hash."""
+"""NOT_FOUND. The session stores no content with this hash, or a `Replay` lacks some."""
 ERROR_REASON_DIRECTORY_NOT_ALLOWED: ErrorReason.ValueType  # 15
 """FAILED_PRECONDITION. The directory is missing, or outside the runner's roots."""
 ERROR_REASON_LEASE_LOST: ErrorReason.ValueType  # 16
@@ -165,6 +179,20 @@ ERROR_REASON_SESSION_BUSY: ErrorReason.ValueType  # 32
 """FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
 ERROR_REASON_UNDECODABLE: ErrorReason.ValueType  # 33
 """INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
+ERROR_REASON_SESSION_MOVED: ErrorReason.ValueType  # 34
+"""FAILED_PRECONDITION. The session is a read-only copy. The message names its owner."""
+ERROR_REASON_WRONG_OWNER: ErrorReason.ValueType  # 35
+"""PERMISSION_DENIED. The events are not from the workspace that owns the log."""
+ERROR_REASON_SEQUENCE_GAP: ErrorReason.ValueType  # 36
+"""OUT_OF_RANGE. Events are missing. The message names the seq that is expected."""
+ERROR_REASON_LOG_DIVERGED: ErrorReason.ValueType  # 37
+"""FAILED_PRECONDITION. The log here has another event in that place."""
+ERROR_REASON_ID_REUSED: ErrorReason.ValueType  # 38
+"""ALREADY_EXISTS. Another event or input has that id."""
+ERROR_REASON_MIXED_BATCH: ErrorReason.ValueType  # 39
+"""INVALID_ARGUMENT. The events are of more than one session."""
+ERROR_REASON_EMPTY_BATCH: ErrorReason.ValueType  # 40
+"""INVALID_ARGUMENT. There are no events."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

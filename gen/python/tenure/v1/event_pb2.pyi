@@ -81,6 +81,9 @@ class Event(_message.Message):
     CHILD_CHANGED_FIELD_NUMBER: _builtins.int
     SUMMARY_PREPARED_FIELD_NUMBER: _builtins.int
     SESSION_FORKED_FIELD_NUMBER: _builtins.int
+    MOVE_REQUESTED_FIELD_NUMBER: _builtins.int
+    SESSION_MOVED_FIELD_NUMBER: _builtins.int
+    SESSION_ARRIVED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session_id: _builtins.str
     seq: _builtins.int
@@ -147,6 +150,12 @@ class Event(_message.Message):
     def summary_prepared(self) -> Global___SummaryPrepared: ...
     @_builtins.property
     def session_forked(self) -> Global___SessionForked: ...
+    @_builtins.property
+    def move_requested(self) -> Global___MoveRequested: ...
+    @_builtins.property
+    def session_moved(self) -> Global___SessionMoved: ...
+    @_builtins.property
+    def session_arrived(self) -> Global___SessionArrived: ...
     def __init__(
         self,
         *,
@@ -183,12 +192,15 @@ class Event(_message.Message):
         child_changed: Global___ChildChanged | None = ...,
         summary_prepared: Global___SummaryPrepared | None = ...,
         session_forked: Global___SessionForked | None = ...,
+        move_requested: Global___MoveRequested | None = ...,
+        session_moved: Global___SessionMoved | None = ...,
+        session_arrived: Global___SessionArrived | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "session_created", b"session_created", "session_forked", b"session_forked", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "move_requested", b"move_requested", "resume_requested", b"resume_requested", "session_arrived", b"session_arrived", "session_created", b"session_created", "session_forked", b"session_forked", "session_moved", b"session_moved", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "turn_started", b"turn_started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "id", b"id", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "resume_requested", b"resume_requested", "seq", b"seq", "session_created", b"session_created", "session_forked", b"session_forked", "session_id", b"session_id", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_switched", b"agent_switched", "answer_ended", b"answer_ended", "approval_answered", b"approval_answered", "approval_requested", b"approval_requested", "body", b"body", "child_changed", b"child_changed", "compaction_ended", b"compaction_ended", "compaction_failed", b"compaction_failed", "compaction_requested", b"compaction_requested", "compaction_started", b"compaction_started", "context_reset", b"context_reset", "context_started", b"context_started", "context_updated", b"context_updated", "id", b"id", "input_admitted", b"input_admitted", "input_cancelled", b"input_cancelled", "input_promoted", b"input_promoted", "interrupt_requested", b"interrupt_requested", "model_switched", b"model_switched", "move_requested", b"move_requested", "resume_requested", b"resume_requested", "seq", b"seq", "session_arrived", b"session_arrived", "session_created", b"session_created", "session_forked", b"session_forked", "session_id", b"session_id", "session_moved", b"session_moved", "session_updated", b"session_updated", "status_changed", b"status_changed", "summary_prepared", b"summary_prepared", "synthetic_added", b"synthetic_added", "time", b"time", "tool_delegated", b"tool_delegated", "tool_ended", b"tool_ended", "tool_started", b"tool_started", "trace_id", b"trace_id", "turn_started", b"turn_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched", "compaction_requested", "compaction_started", "compaction_ended", "compaction_failed", "context_started", "context_updated", "context_reset", "input_cancelled", "agent_switched", "session_updated", "tool_delegated", "child_changed", "summary_prepared", "session_forked"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["session_created", "status_changed", "input_admitted", "input_promoted", "turn_started", "answer_ended", "tool_started", "tool_ended", "approval_requested", "approval_answered", "interrupt_requested", "resume_requested", "synthetic_added", "model_switched", "compaction_requested", "compaction_started", "compaction_ended", "compaction_failed", "context_started", "context_updated", "context_reset", "input_cancelled", "agent_switched", "session_updated", "tool_delegated", "child_changed", "summary_prepared", "session_forked", "move_requested", "session_moved", "session_arrived"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -301,22 +313,97 @@ class SessionForked(_message.Message):
 
     SOURCE_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     message_id: _builtins.str
     """The last message that was asked for; empty if that was the whole session."""
+    workspace: _builtins.str
+    """The fork's owner."""
     def __init__(
         self,
         *,
         source_id: _builtins.str = ...,
         message_id: _builtins.str = ...,
+        workspace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message_id", b"message_id", "source_id", b"source_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message_id", b"message_id", "source_id", b"source_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionForked: _TypeAlias = SessionForked  # noqa: Y015
+
+@_typing.final
+class MoveRequested(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Empty: the request is withdrawn."""
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MoveRequested: _TypeAlias = MoveRequested  # noqa: Y015
+
+@_typing.final
+class SessionMoved(_message.Message):
+    """The log has a new owner. This is the old one's last event or, if forced, the new one's first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    forced: _builtins.bool
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        forced: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forced", b"forced", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionMoved: _TypeAlias = SessionMoved  # noqa: Y015
+
+@_typing.final
+class SessionArrived(_message.Message):
+    """The session is taken on with these settings. No consent that was given before it holds any more."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIRECTORY_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    directory: _builtins.str
+    model: _builtins.str
+    agent: _builtins.str
+    def __init__(
+        self,
+        *,
+        directory: _builtins.str = ...,
+        model: _builtins.str = ...,
+        agent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "directory", b"directory", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionArrived: _TypeAlias = SessionArrived  # noqa: Y015
 
 @_typing.final
 class StatusChanged(_message.Message):

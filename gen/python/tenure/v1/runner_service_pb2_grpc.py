@@ -45,6 +45,11 @@ class RunnerServiceStub:
                 request_serializer=tenure_dot_v1_dot_runner__service__pb2.RelayRequest.SerializeToString,
                 response_deserializer=tenure_dot_v1_dot_runner__service__pb2.RelayResponse.FromString,
                 _registered_method=True)
+        self.Welcome = channel.unary_unary(
+                '/tenure.v1.RunnerService/Welcome',
+                request_serializer=tenure_dot_v1_dot_runner__service__pb2.WelcomeRequest.SerializeToString,
+                response_deserializer=tenure_dot_v1_dot_runner__service__pb2.WelcomeResponse.FromString,
+                _registered_method=True)
 
 
 class RunnerServiceServicer:
@@ -66,6 +71,13 @@ class RunnerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Welcome(self, request, context):
+        """Checks that a session from elsewhere could run here, and gives the settings that it would have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RunnerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_RunnerServiceServicer_to_server(servicer, server):
                     servicer.Relay,
                     request_deserializer=tenure_dot_v1_dot_runner__service__pb2.RelayRequest.FromString,
                     response_serializer=tenure_dot_v1_dot_runner__service__pb2.RelayResponse.SerializeToString,
+            ),
+            'Welcome': grpc.unary_unary_rpc_method_handler(
+                    servicer.Welcome,
+                    request_deserializer=tenure_dot_v1_dot_runner__service__pb2.WelcomeRequest.FromString,
+                    response_serializer=tenure_dot_v1_dot_runner__service__pb2.WelcomeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class RunnerService:
             '/tenure.v1.RunnerService/Relay',
             tenure_dot_v1_dot_runner__service__pb2.RelayRequest.SerializeToString,
             tenure_dot_v1_dot_runner__service__pb2.RelayResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Welcome(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tenure.v1.RunnerService/Welcome',
+            tenure_dot_v1_dot_runner__service__pb2.WelcomeRequest.SerializeToString,
+            tenure_dot_v1_dot_runner__service__pb2.WelcomeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class RunnerServiceStub:
     """
     Relay: _grpc.StreamStreamMultiCallable[_runner_service_pb2.RelayRequest, _runner_service_pb2.RelayResponse]
     """Gives another runner's watchers the events and deltas of sessions that this runner owns."""
+    Welcome: _grpc.UnaryUnaryMultiCallable[_runner_service_pb2.WelcomeRequest, _runner_service_pb2.WelcomeResponse]
+    """Checks that a session from elsewhere could run here, and gives the settings that it would have."""
 
 @_typing.type_check_only
 class RunnerServiceAsyncStub(RunnerServiceStub):
@@ -51,6 +53,8 @@ class RunnerServiceAsyncStub(RunnerServiceStub):
     """
     Relay: _aio.StreamStreamMultiCallable[_runner_service_pb2.RelayRequest, _runner_service_pb2.RelayResponse]  # type: ignore[assignment]
     """Gives another runner's watchers the events and deltas of sessions that this runner owns."""
+    Welcome: _aio.UnaryUnaryMultiCallable[_runner_service_pb2.WelcomeRequest, _runner_service_pb2.WelcomeResponse]  # type: ignore[assignment]
+    """Checks that a session from elsewhere could run here, and gives the settings that it would have."""
 
 class RunnerServiceServicer(metaclass=_abc_1.ABCMeta):
     """What runners call on each other, each at its own address. Calls need a service token."""
@@ -72,5 +76,13 @@ class RunnerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_runner_service_pb2.RelayResponse], _abc.AsyncIterator[_runner_service_pb2.RelayResponse]]:
         """Gives another runner's watchers the events and deltas of sessions that this runner owns."""
+
+    @_abc_1.abstractmethod
+    def Welcome(
+        self,
+        request: _runner_service_pb2.WelcomeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runner_service_pb2.WelcomeResponse, _abc.Awaitable[_runner_service_pb2.WelcomeResponse]]:
+        """Checks that a session from elsewhere could run here, and gives the settings that it would have."""
 
 def add_RunnerServiceServicer_to_server(servicer: RunnerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -121,6 +121,10 @@ class Session(_message.Message):
     PARKED_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     FORKED_FROM_FIELD_NUMBER: _builtins.int
+    COPY_FIELD_NUMBER: _builtins.int
+    MOVE_TO_FIELD_NUMBER: _builtins.int
+    ARRIVAL_SEQ_FIELD_NUMBER: _builtins.int
+    SPLIT_SEQ_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -157,6 +161,14 @@ class Session(_message.Message):
     """No runner has anything to do until an approval, a result or a subagent's answer comes."""
     forked_from: _builtins.str
     """Set if the session is a fork."""
+    copy: _builtins.bool
+    """The log is read-only here, and never runs. `workspace` owns it."""
+    move_to: _builtins.str
+    """The workspace that it will move to when its turn ends."""
+    arrival_seq: _builtins.int
+    """Its last `SessionArrived`; 0 if there is none."""
+    split_seq: _builtins.int
+    """Its last forced move; 0 if there is none."""
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set while failed or retrying."""
@@ -234,10 +246,14 @@ class Session(_message.Message):
         parked: _builtins.bool = ...,
         parent: Global___Parent | None = ...,
         forked_from: _builtins.str = ...,
+        copy: _builtins.bool = ...,
+        move_to: _builtins.str = ...,
+        arrival_seq: _builtins.int = ...,
+        split_seq: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "compaction", b"compaction", "create_time", b"create_time", "error", b"error", "parent", b"parent", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

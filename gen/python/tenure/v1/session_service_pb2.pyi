@@ -236,21 +236,25 @@ class ForkSessionRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_ID_FIELD_NUMBER: _builtins.int
     FORK_ID_FIELD_NUMBER: _builtins.int
+    DIRECTORY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     message_id: _builtins.str
     """The last message to copy, with the rest of its turn. Empty: all of them."""
     fork_id: _builtins.str
     """Empty: the server mints one. Choose it to make the call safe to repeat."""
+    directory: _builtins.str
+    """For a fork of a copy: its directory here. Empty: the same path."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         message_id: _builtins.str = ...,
         fork_id: _builtins.str = ...,
+        directory: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fork_id", b"fork_id", "message_id", b"message_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "fork_id", b"fork_id", "message_id", b"message_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

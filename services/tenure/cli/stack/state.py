@@ -70,7 +70,7 @@ def start_settings(config: Config) -> dict[str, str]:
     names = {*config.key_variables, "TENURE_DATABASE_URL", "OPENAI_BASE_URL"}
     names |= {name for name in os.environ if name.startswith("OTEL_")}
     values = {name: os.environ[name] for name in names if os.environ.get(name)}
-    for key in ("workspace", "runner", "ownership", "database"):
+    for key in ("workspace", "runner", "ownership", "database", "tls", "mesh", "sync"):
         values[f"`{key}` in config.toml"] = repr(getattr(config, key))
     return {name: hashlib.sha256(os.fsencode(value)).hexdigest() for name, value in values.items()}
 

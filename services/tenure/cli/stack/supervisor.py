@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import psutil
 
@@ -25,6 +25,7 @@ from tenure.cli.stack.state import Process, State, log_folder, start_settings, s
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home, write_private
 from tenure.hosting.config import load_config
+from tenure.hosting.network import dialling
 from tenure.store.database import open_database
 from tenure.store.tokens import Caller, Role, Tokens
 
@@ -36,7 +37,8 @@ STOP_S = 10
 
 class Supervisor:
     def __init__(self, runners: int) -> None:
-        settings = start_settings(load_config(home() / "config.toml"))
+        self._config = load_config(home() / "config.toml")
+        settings = start_settings(self._config)
         self._state = State(Process.of("supervisor", os.getpid()), settings, runners)
         self._children: list[Child] = []
         self._postgres: EmbeddedPostgres | None = None
@@ -62,7 +64,12 @@ class Supervisor:
             command = [*serve, "runner", "--listen", address]
             self._children.append(Child("runner", f"runner-{number}", command, environment))
         self._start_all()
-        endpoint = {"address": ",".join(runners), "token": asyncio.run(_client_token(url))}
+        tls = dialling(self._config.tls)
+        endpoint = {
+            "address": ",".join(runners),
+            "token": asyncio.run(_client_token(url)),
+            "tls": tls and asdict(tls),
+        }
         write_private(endpoint_file(), json.dumps(endpoint))
 
     def keep_running(self) -> None:
@@ -166,7 +173,7 @@ async def _client_token(url: str) -> str:
     path = home() / "token"
     async with open_database(url) as database:
         tokens = Tokens(database)
-        if not (path.exists() and await tokens.find(path.read_text())):
+        if not (path.exists() and any(await tokens.find_all([path.read_text()]))):
             write_private(path, await tokens.mint(Caller(Role.CLIENT, "default")))
     return path.read_text()
 
