@@ -86,10 +86,25 @@ async def test_an_interrupt_gives_a_call_up_and_stops_its_function(cluster, mode
         assert (await chat.events("tool_ended"))[0].result.error == notes.GIVEN_UP
 
 
-async def test_tools_can_be_declared_later(cluster, chat):
+async def test_tools_can_be_declared_while_turns_commit(cluster, chat):
+    chat.script(lambda _: Reply(calls=[Call("glob", pattern="x")]))
+    await chat.prompt()
     async with cluster.client(tools=[add]) as client:
-        await client.declare_tools(chat.id)
-        assert await chat.through(client).call(Call("add", a=1, b=1)) == ['{"sum":2}']
+        seqs = [(await client.declare_tools(chat.id)).client_tools_seq for _ in range(20)]
+    await chat.settled()
+    assert seqs == [event.seq for event in await chat.events() if event.HasField("session_updated")]
+    await chat.run()
+    assert "Add two numbers." in str(chat.requests[-2].body["tools"])
+
+
+async def test_a_function_whose_own_work_is_cancelled_fails_its_call(cluster, model, directory):
+    @tool
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    async with cluster.client(tools=[cancelled]) as client:
+        chat = await Chat.create(client, model, directory)
+        assert await chat.call(Call("cancelled")) == ["Error: CancelledError: "]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Tools of MCP servers that are made with the official SDK."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -53,12 +54,14 @@ async def test_a_server_on_stdio_is_used_and_replaced_when_it_hangs_or_dies(
     assert len({str(request.body["tools"]) for request in chat.requests}) == 1
 
 
-async def test_a_server_over_http_may_come_late_and_go_away(new_cluster, model, directory):
+async def test_a_server_over_http_may_come_late_freeze_and_go_away(new_cluster, model, directory):
     [address] = free_addresses(1)
     host, port = address.split(":")
     config = f"""
         [mcp.local]
         url = "http://{address}/mcp"
+        timeout_s = 2
+        start_timeout_s = 3
         [mcp.silent]
         command = ["cat", "-", "/dev/null"]
         start_timeout_s = 0.5
@@ -77,6 +80,9 @@ async def test_a_server_over_http_may_come_late_and_go_away(new_cluster, model, 
             try:
                 await eventually(listens)
                 assert await chat.call(ADD) == ["3"]
+                server.send_signal(signal.SIGSTOP)
+                for _ in range(2):
+                    assert (await chat.call(ADD))[0].startswith("Error: ")
             finally:
                 server.kill()
         assert (await chat.call(ADD))[0].startswith("Error: ")

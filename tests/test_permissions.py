@@ -83,6 +83,12 @@ def test_paths_are_judged_by_the_rules_of_a_tool_and_its_kin(tool, path, verdict
     assert judge(tool, path, named=path, read_only=tool not in ("write", "edit")) is verdict
 
 
+@pytest.mark.parametrize("pattern", ["a", "./a", "a/", "../work/a", ".", "/work//a/*", "/"])
+def test_a_folder_is_denied_however_a_rule_spells_it(pattern):
+    judge = permissions(rules(deny=[f"read({pattern})"])).judge_path
+    assert judge("read", "/work/a/b", named="/work/a/b", read_only=True) is DENY
+
+
 def test_a_subagent_is_held_to_the_rules_of_every_agent_above_it():
     wide, narrow = rules(["*"]), rules(deny=["write"])
     assert permissions(wide).judge_command("rm x") is ALLOW
@@ -116,8 +122,8 @@ async def test_no_link_or_dot_dot_gets_round_a_rule(ruled, directory):
     (directory / "alias").symlink_to("private/key")
     (directory / "src").symlink_to(directory.parent)
     denied = [Call("read", path=path) for path in ("alias", "private/../private/key")]
-    results = await ruled.call(*denied, Call("grep", pattern="needle"))
-    assert results == [f"Error: {notes.FORBIDDEN}"] * 2 + ["No lines match."]
+    results = await ruled.call(*denied, Call("grep", pattern="needle"), Call("glob", pattern="key"))
+    assert results == [f"Error: {notes.FORBIDDEN}"] * 2 + ["No lines match.", "No files match."]
 
     ruled.script(Reply(calls=[Call("write", path=p, content="") for p in ("src/a", "src/../b")]))
     await ruled.run(auto_approve=False)

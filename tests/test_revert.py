@@ -118,3 +118,27 @@ async def test_a_revert_covers_subagents_and_is_not_the_models_to_call(chat, cli
     with pytest.raises(TenureError) as error:
         await client.revert(chat.id)
     assert error.value.reason == pb.ERROR_REASON_SESSION_BUSY
+
+
+async def test_a_revert_removes_no_file_that_it_could_not_bring_back(chat, client, directory):
+    (directory / "z").mkdir()
+    for number in range(10):
+        (directory / f"z/{number}").write_bytes(bytes([number]) * 7 * 2**20)
+    for path in (directory / ".env", directory.parent / "thesis"):
+        path.write_text(path.name)
+        os.utime(path, (0, 0))
+    await chat.call(bash("mv z a"))
+    await client.revert(chat.id)
+    await chat.call(bash("mv .env env.bak; mv ../thesis ."))
+    assert "not recorded" in (await client.revert(chat.id)).output
+    assert len(os.listdir(directory / "a")) == 10
+    assert {"env.bak", "thesis"} <= set(os.listdir(directory))
+
+
+async def test_a_revert_keeps_a_private_mode_and_the_users_own_commands(chat, client, directory):
+    (directory / "key").write_text("private")
+    (directory / "key").chmod(0o600)
+    await chat.call(bash("mv key moved"))
+    await client.shell(chat.id, "echo mine > notes")
+    assert (await client.revert(chat.id)).output == "restored key\nremoved moved"
+    assert (directory / "key").stat().st_mode & 0o777 == 0o600

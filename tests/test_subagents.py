@@ -6,7 +6,8 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.client import TenureError
-from tenure.core import notes
+from tenure.core import family, notes
+from tenure.core.summary import owes_work, summarize
 from tenure.testing import Call, Gate, Refusal, Reply
 from tests.support.chat import Chat
 from tests.support.waiting import eventually, is_gone, pid_in
@@ -149,3 +150,9 @@ async def test_news_that_dies_with_its_runner_is_found(
     assert chat.requests[-1].texts("tool") == ["answer"]
     await eventually(lambda: not cluster.sql("select from session where family_news"))
     assert cluster.sql("select count(*) from session") == [(2,)]
+
+
+def test_the_end_of_a_child_that_was_given_up_wakes_a_parent_that_waits_for_room():
+    child = pb.Child(session_id="child", call_id="given up")
+    parent = pb.Session(status=pb.STATUS_BUSY, parked=True, children=[child])
+    assert owes_work(summarize(parent, family.ending(parent, child, pb.Usage(), pb.ToolResult())))

@@ -63,7 +63,9 @@ class Tool(Generic[P, R]):
                 text = value if isinstance(value, str) else self._results.dump_json(value).decode()
                 limits.check_result(text := well_formed(text))
                 answer.output = text
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             answer.error = well_formed(f"{type(error).__name__}: {error}")[: limits.KIB]
         return answer
 

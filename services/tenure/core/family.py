@@ -75,8 +75,7 @@ def ending(
     events = [pb.Event(child_changed=news)]
     if call_of(parent, child):
         events.append(pb.Event(tool_ended=pb.ToolEnded(call_id=child.call_id, result=result)))
-        events += unpark(parent)
-    return events
+    return events + unpark(parent)  # Even one that was given up makes room for another.
 
 
 def trouble_of(child: pb.Session) -> str:

@@ -1,5 +1,6 @@
 """What a tool may do: by the rules of the config or, where none applies, by default."""
 
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -86,8 +87,8 @@ class Permissions:
         return max(_command_verdict(line, list(_about("bash", rules))) for rules in self.lineage)
 
     def hides(self, path: str) -> bool:
-        """Whether a search of a folder must pass over what this file holds."""
-        return is_secret(path) or any(self._covers(rule, path) for rule in self._against_reading)
+        """Whether a rule has a search of a folder pass over this file."""
+        return any(self._covers(rule, path) for rule in self._against_reading)
 
     @cached_property
     def _against_reading(self) -> list[Rule]:
@@ -97,12 +98,15 @@ class Permissions:
     def _covers(self, rule: Rule, path: str) -> bool:
         if rule.pattern is None:
             return True
-        if not rule.pattern.startswith("/"):
+        pattern = posixpath.normpath(rule.pattern)
+        if pattern.partition("/")[0] in (".", ".."):
+            pattern = posixpath.normpath(f"{self.directory}/{pattern}")
+        if not pattern.startswith("/"):
             if not is_within(path, self.directory):
                 return False
             path = path.removeprefix(self.directory).lstrip("/")
         # A rule about a folder is about all that is in it, and the other way round.
-        pattern = rule.pattern.rstrip("/")
+        pattern = pattern.rstrip("/")
         return matches(path, pattern) or any(
             matches(f"{path}/", each) for each in (pattern, f"{pattern}/*")
         )

@@ -155,7 +155,7 @@ def _describe(commit: Commit, payload: bytearray) -> dict[str, Any]:
     row: dict[str, Any] = {
         "session_id": commit.seen.id,
         "seen_seq": commit.seen.last_seq,
-        "sees_all": releases or commit.claim is not None,
+        "sees_all": releases or commit.claim is not None or _names_a_seq(commit),
         "releases": releases,
         "finishes_turn": commit.finishes_turn,
         "status": status_name(after.status),
@@ -190,6 +190,11 @@ def _describe(commit: Commit, payload: bytearray) -> dict[str, Any]:
         row["events"].append(put(commit.bodies[index]) | envelope | {"nth": nth})
         _project(row, event, nth)
     return row
+
+
+def _names_a_seq(commit: Commit) -> bool:
+    """Whether the summary now points at one of the events, whose place must then be known."""
+    return commit.after.client_tools_seq != commit.seen.client_tools_seq
 
 
 def _project(row: dict[str, Any], event: pb.Event, nth: int) -> None:

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ from tenure.core.text import well_formed
 from tenure.store.log import Log
 
 T = TypeVar("T")
+
+CHANGE_BYTES = 200  # What a `FileChange` takes beside its path.
 
 # Apart from the loop's own pool, so that slow searches cannot hold up name lookups.
 _THREADS = ThreadPoolExecutor(64, "tool")
@@ -71,6 +74,7 @@ class Effects:
     def __init__(self, ended: pb.ToolEnded, *, tracks_files: bool) -> None:
         self.ended, self.tracks_files = ended, tracks_files
         self.contents: list[bytes] = []
+        self._missed = False
         self._event_room, self._content_room = limits.MIB, limits.SNAPSHOT_CALL_BYTES
 
     def attach(self, name: str, data: bytes) -> None:
@@ -79,23 +83,33 @@ class Effects:
         self.ended.result.files.append(file_of(name, data))
         self.contents.append(data)
 
+    def has_room(self, path: str, size: int) -> bool:
+        return self._event_room >= len(path.encode()) + CHANGE_BYTES and self._content_room >= size
+
     def changed(self, path: str, before: Image | None, after: bytes | None) -> None:
         if path != well_formed(path):
-            self.ended.changes_unknown = "a file's name is not UTF-8"
-            return
-        change = pb.FileChange(
-            path=path, after_hash="" if after is None else content_of(after).hash
-        )
-        if before:
-            change.before.CopyFrom(content_of(before.data))
-            change.mode = before.mode
-        self._event_room -= change.ByteSize()
-        self._content_room -= change.before.size_bytes
-        if min(self._event_room, self._content_room) < 0:
-            self.ended.changes_unknown = "one call changed too many files"
-        elif change.before.hash != change.after_hash:
+            self._miss("a file's name is not UTF-8")
+        elif not self.has_room(path, len(before.data) if before else 0):
+            self._miss("one call changed too many files")
+        elif before or not self._missed:
+            change = pb.FileChange(
+                path=path, after_hash="" if after is None else content_of(after).hash
+            )
+            if before:
+                change.before.CopyFrom(content_of(before.data))
+                change.mode = before.mode
+                self.contents.append(before.data)
+            self._event_room -= change.ByteSize()
+            self._content_room -= change.before.size_bytes
             self.ended.changes.append(change)
-            self.contents += [before.data] if before else []
+
+    def _miss(self, why: str) -> None:
+        """A new file may be a moved one whose removal is missing, and so must not be reverted."""
+        if not self._missed:
+            kept = [copy(change) for change in self.ended.changes if change.HasField("before")]
+            self.ended.ClearField("changes")
+            self.ended.changes.extend(kept)
+        self._missed, self.ended.changes_unknown = True, why
 
 
 @dataclass(frozen=True)

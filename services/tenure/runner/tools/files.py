@@ -122,20 +122,26 @@ def _crlf(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
 
 
+def can_keep(path: Path, effects: Effects) -> bool:
+    """Whether what the file holds now could be stored."""
+    if not os.path.lexists(path):
+        return True
+    size = path.lstat().st_size
+    fits = size <= limits.SNAPSHOT_FILE_BYTES and effects.has_room(str(path), size)
+    # Consent to write a secret is not consent to copy the old one into the database.
+    return fits and not is_secret(str(path)) and os.access(path, os.R_OK)
+
+
 @contextmanager
 def _recorded(path: Path, after: bytes | None, effects: Effects) -> Iterator[None]:
-    before, recordable = None, effects.tracks_files
+    before, recordable = None, effects.tracks_files and can_keep(path, effects)
     if recordable and os.path.lexists(path):
-        status = path.lstat()
-        # Consent to write a secret is not consent to copy the old one into the database.
-        recordable = not is_secret(str(path)) and status.st_size <= limits.SNAPSHOT_FILE_BYTES
-        if recordable := recordable and os.access(path, os.R_OK):
-            with open_regular(str(path)) as file:
-                before = Image(file.read(), stat.S_IMODE(status.st_mode))
+        with open_regular(str(path)) as file:
+            before = Image(file.read(), stat.S_IMODE(os.fstat(file.fileno()).st_mode))
     yield
-    if recordable:
+    if recordable and (before and before.data) != after:
         effects.changed(str(path), before, after)
-    elif effects.tracks_files:
+    elif effects.tracks_files and not recordable:
         effects.ended.changes_unknown = f"{path} is secret, unreadable or over 8 MiB"
 
 

@@ -55,7 +55,7 @@ class McpServer:
     async def call(self, tool: str, arguments: dict[str, Any], scope: Scope) -> str:
         if self._client is None:
             self._wanted.ring()
-            await scope.stop.or_done(self._attempt)
+            await scope.stop.or_done(self._attempt, 2 * LIST_S + self.config.start_timeout_s)
             scope.stop.check()
         if self._client is None or tool not in self._own_names:
             raise ToolError(f"The call was not made. {self.trouble or 'There is no such tool.'}")
@@ -176,9 +176,9 @@ async def _connect(config: McpConfig, stack: AsyncExitStack) -> "Client":
     if config.token_env:
         headers["authorization"] = f"Bearer {os.environ[config.token_env].strip()}"
     http = httpx2.AsyncClient(headers=headers, timeout=None, limits=httpx2.Limits())
-    transport = streamable_http_client(
-        str(config.url), http_client=await stack.enter_async_context(http)
-    )
+    await stack.enter_async_context(http)
+    # Saying goodbye to a server that hangs would hang too.
+    transport = streamable_http_client(str(config.url), http_client=http, terminate_on_close=False)
     return await stack.enter_async_context(Client(transport))
 
 

@@ -10,7 +10,7 @@ from tenure.core import notes
 from tenure.core.permissions import is_within
 from tenure.core.reverts import Change, undo
 from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread, open_regular
-from tenure.runner.tools.files import remove_file, replace_file
+from tenure.runner.tools.files import can_keep, remove_file, replace_file
 
 END_OF_LOG = 2**62
 
@@ -25,6 +25,7 @@ class Revert(Tool):
     async def run(self, scope: Scope) -> str:
         by_path: dict[str, list[Change]] = {}
         lines, left = [], []
+        scope.effects.tracks_files = True
         for event in sorted(await self._calls(scope), key=lambda each: each.time.ToMicroseconds()):
             for file in event.tool_ended.changes:
                 by_path.setdefault(file.path, []).append(Change(event.session_id, file))
@@ -51,6 +52,8 @@ class Revert(Tool):
         change, whole = undo(changes, now, force=self.force)
         if change is None or change.file.before.hash == now:
             return "", whole
+        if not await in_thread(can_keep, Path(path), scope.effects):
+            raise ToolError("what it holds is secret, or more than this revert can store")
         if not change.file.HasField("before"):
             await in_thread(remove_file, Path(path), scope.effects)
             return "removed", whole
@@ -62,7 +65,7 @@ class Revert(Tool):
         """The ends of the calls to undo, those of subagents included."""
         found = not self.message_id
         since: list[pb.Event] = []
-        prompts = set()
+        prompts, users_own = set(), set()
         async for event in _log_of(scope, scope.library.session_id):
             admitted, promoted = event.input_admitted.input, event.input_promoted.input_id
             if (
@@ -71,11 +74,13 @@ class Revert(Tool):
                 and not notes.is_continuation(admitted)
             ):
                 prompts.add(admitted.id)
+            if admitted.call.name == "bash":
+                users_own.add(admitted.id)
             if self.message_id:
                 found |= self.message_id in (promoted, event.turn_started.message_id)
             elif promoted in prompts:
                 since.clear()
-            if found and _matters(event):
+            if found and _matters(event) and event.tool_ended.call_id not in users_own:
                 since.append(_slim(event))
         if not found:
             raise ToolError(f"The session has no prompt or answer {self.message_id}.")

@@ -13,7 +13,7 @@ import re2
 from pydantic import Field
 
 from tenure.core import limits
-from tenure.core.permissions import is_within
+from tenure.core.permissions import is_secret, is_within
 from tenure.runner.tools.base import PathTool, Scope, ToolError, is_binary, open_regular
 
 MAX_RESULTS = 10_000
@@ -81,7 +81,7 @@ class Grep(PathTool):
 
 def _search_folder(regex: Any, scope: Scope) -> Iterator[str]:
     for path in _walk(scope):
-        if not scope.permissions.hides(path):
+        if not is_secret(path):
             # Links, pipes and unreadable files are passed over; being stopped is not.
             with suppress(OSError, ToolError):
                 yield from _search_file(regex, path, scope)
@@ -133,7 +133,8 @@ def _walk(scope: Scope) -> Iterator[str]:
             if entry.name == ".git" or _ignored(entry.path + "/" * is_folder, ignores):
                 continue
             if not is_folder:
-                yield entry.path
+                if not scope.permissions.hides(entry.path):
+                    yield entry.path
             elif entry.path != scope.permissions.home:
                 below.append((entry.path, ignores))
         folders += reversed(below)

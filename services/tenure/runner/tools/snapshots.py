@@ -7,6 +7,8 @@ Postgres with the call's result. The user's repository and git config are neithe
 import asyncio
 import fcntl
 import hashlib
+import itertools
+import json
 import os
 import shutil
 import stat
@@ -16,7 +18,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from tenure.core import limits
 from tenure.core.permissions import is_secret, is_within
@@ -28,7 +30,7 @@ GIT_S = 60
 # A directory that was too large is not scanned again for this long.
 GIVE_UP_S = 600
 UNUSED_S = 7 * 86_400
-CLOCK_SLACK_S = 2
+CLOCK_SLACK_S = 0.02  # Files are dated by a coarser clock.
 REGULAR_MODES = (b"100644", b"100755")
 REPOSITORY = {
     "HEAD": "ref: refs/heads/none\n",
@@ -36,6 +38,7 @@ REPOSITORY = {
     # Whatever the directory's own attributes say, bytes are kept as they are.
     "info/attributes": "* -text -filter -ident -working-tree-encoding\n",
     "info/exclude": ".tenure-????????????????\n",
+    "modes": "{}",
     "objects/.keep": "",
     "refs/.keep": "",
 }
@@ -48,8 +51,18 @@ class NoSnapshot(Exception):
 @dataclass(frozen=True)
 class Snapshot:
     tree: str
+    modes: bytes  # As JSON by name, where git's 644 or 755 is not the truth.
     left_out: set[bytes]
     taken_at: float
+
+
+class Difference(NamedTuple):
+    name: bytes
+    old_mode: bytes
+    new_mode: bytes
+    old: bytes
+    new: bytes
+    kind: bytes
 
 
 class Snapshots:
@@ -110,56 +123,66 @@ class Mirror:
         too_large = NoSnapshot("the directory has too much that git does not ignore")
         if refused.exists() and taken_at - refused.stat().st_mtime < GIVE_UP_S:
             raise too_large
-        listed = self._git("ls-files", "-z", "--others", "--modified", "--exclude-standard")
+        listed = self._git("ls-files", "-z", "--others", "--exclude-standard")
+        listed += self._git("diff-files", "-z", "--name-only")
         names = set(listed.split(b"\0")[:-1])
-        sizes = {name: self._size(name) for name in names} if len(names) <= MAX_NEW_FILES else None
-        if sizes is None or sum(filter(None, sizes.values())) > MAX_NEW_BYTES:
+        found = {name: self._look_at(name) for name in itertools.islice(names, MAX_NEW_FILES)}
+        kept = {name: seen for name, seen in found.items() if seen}
+        if len(names) > MAX_NEW_FILES or sum(size for size, _ in kept.values()) > MAX_NEW_BYTES:
             refused.touch()
             raise too_large
-        kept = [name for name, size in sizes.items() if size is not None]
         if kept or not tree.exists():
             tree.unlink(missing_ok=True)
-            (self._folder / "index.lock").unlink(missing_ok=True)  # Of a process that was killed.
-            update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
-            self._git(*update, given=b"".join(name + b"\0" for name in sorted(kept)))
+            self._update(kept)
             tree.write_bytes(self._git("write-tree"))
-        return Snapshot(tree.read_text().strip(), names.difference(kept), taken_at)
+        modes = (self._folder / "modes").read_bytes()
+        return Snapshot(tree.read_text().strip(), modes, names.difference(kept), taken_at)
 
-    def _size(self, name: bytes) -> int | None:
-        """None for what is left out. A name that ends in a slash is a repository of its own."""
+    def _update(self, files: dict[bytes, tuple[int, int]]) -> None:
+        modes = json.loads((self._folder / "modes").read_bytes())
+        modes |= {os.fsdecode(name): mode for name, (_, mode) in files.items()}
+        unusual = {name: mode for name, mode in modes.items() if mode not in (0, 0o644, 0o755)}
+        (self._folder / "modes").write_text(json.dumps(unusual))
+        (self._folder / "index.lock").unlink(missing_ok=True)  # Of a process that was killed.
+        update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+        self._git(*update, given=b"".join(name + b"\0" for name in sorted(files)))
+
+    def _look_at(self, name: bytes) -> tuple[int, int] | None:
+        """Size and mode, unless it is left out. A name with a final slash is a repository's."""
         path = os.path.join(self._directory, os.fsdecode(name))
         if name.endswith(b"/") or is_secret(path) or is_within(path, self._home):
             return None
         try:
             status = os.lstat(path)
         except OSError:
-            return 0  # It was removed.
+            return 0, 0  # It was removed.
         if not stat.S_ISREG(status.st_mode):
-            return 0 if stat.S_ISLNK(status.st_mode) or stat.S_ISDIR(status.st_mode) else None
-        fits = status.st_size <= limits.SNAPSHOT_FILE_BYTES
-        return status.st_size if fits and os.access(path, os.R_OK) else None
+            return (0, 0) if stat.S_ISLNK(status.st_mode) or stat.S_ISDIR(status.st_mode) else None
+        fits = status.st_size <= limits.SNAPSHOT_FILE_BYTES and os.access(path, os.R_OK)
+        return (status.st_size, status.st_mode & 0o777) if fits else None
 
     def _record(self, before: Snapshot, now: Snapshot, effects: Effects) -> None:
         fields = self._git("diff-tree", "-r", "-z", before.tree, now.tree).split(b"\0")
-        changes = [(n, *c[1:].split()) for c, n in zip(fields[::2], fields[1::2], strict=False)]
-        # A file that is no longer ignored looks new, and a revert would remove it.
-        unignored = any(c[0].endswith(b".gitignore") and c[-1] != b"A" for c in changes)
+        listed = zip(fields[1::2], fields[::2], strict=False)
+        changes = [Difference(name, *line[1:].split()) for name, line in listed]
+        changes = [c for c in changes if c.name not in before.left_out and c.old != c.new]
+        old_blobs = {change.old for change in changes if change.old_mode in REGULAR_MODES}
+        unignored = any(c.name.endswith(b".gitignore") and c.kind != b"A" for c in changes)
+        modes = json.loads(before.modes)
         with self._process("cat-file", "--batch") as blobs:
             for name, old_mode, new_mode, old, new, kind in changes:
-                path = os.path.join(self._directory, os.fsdecode(name))
-                if name in before.left_out or old == new:
+                path, was = os.path.join(self._directory, os.fsdecode(name)), None
+                if old_mode in REGULAR_MODES:
+                    mode = modes.get(os.fsdecode(name), int(old_mode, 8) & 0o777)
+                    was = Image(_blob(blobs, old), mode)
+                elif kind != b"A" or new_mode not in REGULAR_MODES:
                     continue
-                if kind == b"A" and unignored:
-                    effects.ended.changes_unknown = (
-                        "a .gitignore changed, so new files are uncertain"
-                    )
-                elif kind == b"A" and new_mode in REGULAR_MODES and _touched(path, before.taken_at):
-                    effects.changed(path, None, _blob(blobs, new))
-                elif old_mode in REGULAR_MODES:
-                    was = Image(_blob(blobs, old), int(old_mode, 8) & 0o777)
-                    effects.changed(
-                        path, was, _blob(blobs, new) if new_mode in REGULAR_MODES else None
-                    )
+                # A revert removes a new file. One that was only out of sight, being ignored or
+                # elsewhere, may be the only copy.
+                elif unignored or not (new in old_blobs or _written(path, before.taken_at)):
+                    effects.ended.changes_unknown = "files appeared that may not be new"
+                    continue
+                effects.changed(path, was, _blob(blobs, new) if new_mode in REGULAR_MODES else None)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -232,9 +255,8 @@ def _pipe(pipe: IO[bytes] | None) -> IO[bytes]:
     return pipe
 
 
-def _touched(path: str, since: float) -> bool:
-    """Or it was there all along, unseen, as in a repository whose `.git` has just been removed."""
+def _written(path: str, since: float) -> bool:
     try:
-        return os.lstat(path).st_ctime >= since - CLOCK_SLACK_S
+        return os.lstat(path).st_mtime >= since - CLOCK_SLACK_S
     except OSError:
         return False
