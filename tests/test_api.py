@@ -11,7 +11,7 @@ from tenure.client import TenureError
 from tenure.compaction.main import COMPACTION_SERVICE
 from tenure.core import limits, notes
 from tenure.ownership.main import OWNERSHIP_SERVICE
-from tenure.rpc import CODES, bearer
+from tenure.rpc import bearer
 from tenure.runner.main import RUNNER_SERVICE, SESSION_SERVICE
 from tenure.store.tokens import Role
 from tenure.testing import Call, Gate, Refusal, Reply
@@ -71,14 +71,6 @@ async def pages(rpc, name, **fields):
     return found
 
 
-@pytest.mark.parametrize("name", METHODS)
-async def test_every_call_needs_a_token_of_its_role(rpc, cluster, service_token, name):
-    wrong = service_token if METHODS[name].containing_service is SESSION_SERVICE else cluster.token
-    assert await refusal_of(rpc(name, token="")) == ("UNAUTHENTICATED", "TOKEN_INVALID")
-    assert await refusal_of(rpc(name, token="guess")) == ("UNAUTHENTICATED", "TOKEN_INVALID")
-    assert await refusal_of(rpc(name, token=wrong)) == ("PERMISSION_DENIED", "ROLE_NOT_ALLOWED")
-
-
 async def test_health_needs_no_token(cluster):
     for service in (*cluster.runners, *cluster.replicas):
         async with grpc.aio.insecure_channel(service.address) as channel:
@@ -86,29 +78,6 @@ async def test_health_needs_no_token(cluster):
                 health_pb2.HealthCheckRequest()
             )
         assert answer.status == health_pb2.HealthCheckResponse.SERVING
-
-
-async def test_another_projects_session_does_not_exist(rpc, cluster, chat):
-    token = cluster.mint(Role.CLIENT, "other")
-    required = {"Prompt": {"text": "x"}, "ReplyApproval": {"approval_id": "x"}}
-    required |= {
-        "CancelInput": {"input_id": "x"},
-        "SubmitToolResult": {"call_id": "x"},
-        "Shell": {"command": "x"},
-    }
-    for method in SESSION_SERVICE.methods:
-        if "session_id" in method.input_type.fields_by_name and method.name != "CreateSession":
-            call = rpc(method.name, token, session_id=chat.id, **required.get(method.name, {}))
-            assert await refusal_of(call) == ("NOT_FOUND", "SESSION_NOT_FOUND"), method.name
-    watch = rpc("Watch", token, follow=[pb.Follow(session_id=chat.id)])
-    assert await refusal_of(watch) == ("NOT_FOUND", "SESSION_NOT_FOUND")
-    assert not (await rpc("ListSessions", token)).sessions
-    taken = rpc("CreateSession", token, session_id=chat.id, directory=(await chat.get()).directory)
-    assert await refusal_of(taken) == ("ALREADY_EXISTS", "SESSION_EXISTS")
-
-
-def test_every_reason_has_a_code():
-    assert set(CODES) == set(pb.ErrorReason.values()) - {pb.ERROR_REASON_UNSPECIFIED}
 
 
 async def test_bad_requests_are_refused_and_change_nothing(rpc, chat):

@@ -94,7 +94,7 @@ async def test_no_secret_is_stored_and_no_link_is_followed(chat, client, cluster
     assert "through a link" in (await client.revert(chat.id)).output
     (directory / ".env").write_text("SECRET=1")
     await chat.call(Call("write", path=".env", content=""))
-    assert not cluster.sql("select from session_content where data = 'SECRET=1'")
+    assert not cluster.sql("select 1 from session_content where data = 'SECRET=1'")
 
 
 async def test_turns_that_change_no_file_store_nothing(chat, cluster, directory):

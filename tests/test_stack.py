@@ -69,6 +69,7 @@ async def test_whatever_dies_is_started_again(tenure, model):
         "postgres",
         "ownership",
         "compaction",
+        "sync",
         "runner",
         "runner",
     ]
@@ -77,7 +78,7 @@ async def test_whatever_dies_is_started_again(tenure, model):
         os.kill(pid, signal.SIGKILL)
 
     def replaced():
-        return len({service["pid"] for service in tenure.json("status")[0]["services"]} - old) == 5
+        return len({service["pid"] for service in tenure.json("status")[0]["services"]} - old) == 6
 
     await eventually(replaced)
     model.script("after", "Still here.")

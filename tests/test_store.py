@@ -9,7 +9,8 @@ import pytest
 from tenure import v1 as pb
 from tenure.core import commands
 from tenure.core.summary import status_event
-from tenure.store.append import Appender, Claim, Commit, Refusal
+from tenure.store.append import Appender, Refusal
+from tenure.store.commit import Claim, Commit
 from tenure.store.database import open_database
 from tenure.store.events import Events
 from tenure.store.leases import Leases
@@ -157,7 +158,7 @@ async def test_a_repeat_does_not_tell_a_writer_that_lost_its_lease_to_go_on(stor
 async def test_a_locked_session_holds_up_no_other(store):
     locked, free = await store.claimed("a"), await store.claimed("b")
     with psycopg.connect(store.url) as blocker:
-        blocker.execute("select from session where id = 'a' for update")
+        blocker.execute("select 1 from session where id = 'a' for update")
         waiting = asyncio.create_task(store.append(note(*locked)))
         assert (await store.append(note(*free))).last_seq == 2
         assert not waiting.done()

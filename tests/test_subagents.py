@@ -148,7 +148,7 @@ async def test_news_that_dies_with_its_runner_is_found(
         await runner.start()
         await chat.settled()
     assert chat.requests[-1].texts("tool") == ["answer"]
-    await eventually(lambda: not cluster.sql("select from session where family_news"))
+    await eventually(lambda: not cluster.sql("select 1 from session where family_news"))
     assert cluster.sql("select count(*) from session") == [(2,)]
 
 

@@ -32,6 +32,9 @@ create table session (
     parent_id         text collate "C",
     -- Its parent or its subagents may not have heard of its last change. Runners scan for this.
     family_news       boolean not null default false,
+    -- Set for a copy: the last event that was written here, or -1.
+    own_seq           bigint,
+    split_seq         bigint not null default 0,
     time_created      timestamptz not null default now(),
     time_updated      timestamptz not null default now()
 ) with (fillfactor = 70);
@@ -40,6 +43,7 @@ create index session_recent_in_directory on session (project, md5(directory), ti
 create index session_owed on session (workspace, wake_attempts, time_updated) where turn_owed;
 create index session_children on session (parent_id) where parent_id is not null;
 create index session_family_news on session (workspace, time_updated) where family_news;
+create index session_split on session (project) where split_seq > 0;
 create index session_rewoken on session (wake_attempts) where wake_attempts > 1;
 
 -- `data` is an `Event` message without the fields that have columns. One of a few kilobytes takes
@@ -47,7 +51,7 @@ create index session_rewoken on session (wake_attempts) where wake_attempts > 1;
 create table session_event (
     seq        bigint not null,
     time       timestamptz not null default now(),
-    id         uuid not null,
+    id         uuid not null unique,
     session_id text collate "C" not null references session on delete cascade,
     type       text not null,
     trace_id   bytea,
@@ -124,6 +128,27 @@ create table session_prepared_summary (
     -- When ready: the summary of the messages up to `cut_seq`, as UTF-8.
     cut_seq        bigint,
     data           bytea
+);
+
+-- Content that a replay is about to need. If a crash empties the table, it is sent again.
+create unlogged table staged_piece (
+    project   text not null,
+    hash      bytea not null,
+    start     bigint not null,
+    data      bytea not null,
+    staged_at timestamptz not null default now(),
+    primary key (project, hash, start)
+);
+alter table staged_piece alter data set storage external;
+
+-- A peer that is followed. `report` is a `Link` message, from the replica that follows it.
+create table sync_link (
+    project    text not null,
+    peer       text not null,
+    holder_id  text not null default '',
+    held_until timestamptz not null default '2000-01-01',
+    report     bytea not null default '',
+    primary key (project, peer)
 );
 
 create table runner (

@@ -12,11 +12,14 @@ from tenure.client import Client
 @session_argument
 @click.option("--at", default="", metavar="MESSAGE", help="The last one to keep; `log` shows ids.")
 @click.option("--as", "fork_id", default="", metavar="ID", help="The new session's id.")
+@click.option("--dir", "directory", default="", help="For a fork of a copy: its directory here.")
 @json_option
 @with_client
-async def fork(client: Client, session_id: str, at: str, fork_id: str, as_json: bool) -> None:
+async def fork(
+    client: Client, session_id: str, at: str, fork_id: str, directory: str, as_json: bool
+) -> None:
     """Copy a session's history into a new one, and print its id."""
-    session = await client.fork(session_id, message_id=at, fork_id=fork_id)
+    session = await client.fork(session_id, message_id=at, fork_id=fork_id, directory=directory)
     if as_json:
         out_json(session)
     else:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 import click
 
@@ -11,9 +11,11 @@ from tenure import v1 as pb
 from tenure.cli.describe import describe_status
 from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
+from tenure.client.connection import Connection
 from tenure.rpc import CODES, Code
 
 P = ParamSpec("P")
+C = TypeVar("C", bound=Connection)
 
 FAILED, BAD_USAGE, WAITING = 1, 2, 3
 # A server that does not answer a first call in this time is reported, not waited for.
@@ -36,20 +38,26 @@ def exit_code_of_error(error: TenureError) -> int:
     return FAILED if failed else BAD_USAGE
 
 
-def with_client(
-    command: Callable[Concatenate[Client, P], Awaitable[int | None]],
-) -> Callable[P, None]:
-    """Run an async command with a client, and exit with the code that it returns."""
+def connected(
+    connect: Callable[..., C],
+) -> Callable[[Callable[Concatenate[C, P], Awaitable[int | None]]], Callable[P, None]]:
+    """Runs an async command with a client, and exits with the code that it returns."""
 
-    @functools.wraps(command)
-    def run(*arguments: P.args, **options: P.kwargs) -> None:
-        async def connected() -> int | None:
-            async with Client(patience_s=FIRST_CALL_PATIENCE_S) as client:
-                return await command(client, *arguments, **options)
+    def decorate(command: Callable[Concatenate[C, P], Awaitable[int | None]]) -> Callable[P, None]:
+        @functools.wraps(command)
+        def run(*arguments: P.args, **options: P.kwargs) -> None:
+            async def with_a_client() -> int | None:
+                async with connect(patience_s=FIRST_CALL_PATIENCE_S) as client:
+                    return await command(client, *arguments, **options)
 
-        raise click.exceptions.Exit(asyncio.run(connected()) or 0)
+            raise click.exceptions.Exit(asyncio.run(with_a_client()) or 0)
 
-    return run
+        return run
+
+    return decorate
+
+
+with_client = connected(Client)
 
 
 def report(session: pb.Session, as_json: bool = False) -> None:

@@ -72,6 +72,12 @@ def describe_event(event: pb.Event) -> str:
             return event.input_cancelled.input_id
         case "agent_switched":
             return event.agent_switched.agent
+        case "move_requested":
+            return event.move_requested.workspace or "withdrawn"
+        case "session_moved":
+            return f"to {event.session_moved.workspace}" + ", by force" * event.session_moved.forced
+        case "session_arrived":
+            return event.session_arrived.directory
         case "session_forked":
             return f"from {event.session_forked.source_id}"
         case "approval_requested":

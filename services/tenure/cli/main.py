@@ -27,6 +27,7 @@ MODULES = {
     ],
     "branching": ["fork", "revert", "shell"],
     "reports": ["ls", "show", "log", "output", "explain"],
+    "syncing": ["sync"],
     "local": ["up", "down", "status", "logs"],
     "deploy": ["serve", "migrate", "token", "prune"],
     "demo": ["demo"],

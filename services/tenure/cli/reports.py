@@ -28,7 +28,8 @@ async def ls(client: Client, everything: bool, as_json: bool) -> None:
     for_a_person = sys.stdout.isatty() and not as_json
     rows: list[list[str]] = []
     async for session in client.sessions():
-        row = [session.id, status_name(session.status), _local(session.update_time), session.title]
+        status = status_name(session.status) + " (copy)" * session.copy
+        row = [session.id, status, _local(session.update_time), session.title]
         if as_json:
             out_json(session)
         elif not for_a_person:
@@ -63,7 +64,7 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("agent", session.agent),
         ("parent", session.parent.session_id),
         ("fork of", session.forked_from),
-        ("workspace", session.workspace),
+        ("workspace", session.workspace + " (this is a read-only copy)" * session.copy),
         ("owner", session.owner_id),
         ("created", _local(session.create_time)),
         ("events", str(session.last_seq + 1)),

@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
+from typing import Self
 
 import click
 from google.protobuf.json_format import MessageToJson
@@ -45,3 +47,29 @@ def out_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
     for row in [header, *cells]:
         out("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+class Progress:
+    """A line on standard error for work that turns out to be long. A terminal has it rewritten."""
+
+    def __init__(self) -> None:
+        self._in_place = sys.stderr.isatty()
+        self._due = time.monotonic() + 0.5
+        self._shown = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def show(self, text: str) -> None:
+        if time.monotonic() >= self._due:
+            self._clear()
+            say(text, end="" if self._in_place else "\n")
+            self._due, self._shown = time.monotonic() + (0.1 if self._in_place else 5), True
+
+    def _clear(self) -> None:
+        if self._shown and self._in_place:
+            sys.stderr.write("\r\x1b[K")
+            sys.stderr.flush()

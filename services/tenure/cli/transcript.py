@@ -84,6 +84,9 @@ class Transcript:
             case "child_changed" if self._whole:
                 for approval in event.child_changed.approvals:
                     self.show_approval(approval)
+            case "session_moved":
+                where = event.session_moved.workspace
+                self.note(f"moved to {where}; `tenure sync start` keeps a copy here up to date")
             case "compaction_ended":
                 self.note("the history was compacted")
             case "compaction_failed":

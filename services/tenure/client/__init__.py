@@ -7,8 +7,9 @@ async with Client() as tenure:
 """
 
 from tenure.client.client import Client
+from tenure.client.sync import SyncClient
 from tenure.client.tools import Tool, tool
 from tenure.core.errors import TenureError
 from tenure.rpc import Tls
 
-__all__ = ["Client", "TenureError", "Tls", "Tool", "tool"]
+__all__ = ["Client", "SyncClient", "TenureError", "Tls", "Tool", "tool"]

@@ -87,10 +87,20 @@ class Client(Connection):
         )
         return (await self._call(self._stub.UpdateSession, request)).session
 
-    async def fork(self, session_id: str, *, message_id: str = "", fork_id: str = "") -> pb.Session:
+    async def fork(
+        self,
+        session_id: str,
+        *,
+        message_id: str = "",
+        fork_id: str = "",
+        directory: str | os.PathLike[str] = "",
+    ) -> pb.Session:
         """Copy the history, through `message_id` and the rest of its turn, to a new session."""
         request = pb.ForkSessionRequest(
-            session_id=session_id, message_id=message_id, fork_id=fork_id or new_id("ses")
+            session_id=session_id,
+            message_id=message_id,
+            fork_id=fork_id or new_id("ses"),
+            directory=os.path.abspath(directory) if directory else "",
         )
         return (await self._call(self._stub.ForkSession, request, timeout_s=LONG_CALL_S)).session
 
@@ -174,7 +184,9 @@ class Client(Connection):
         status = session.status
         # A prompt that came during an interrupt is served after it.
         passes_interrupt = session.interrupt_requested and session.wake_pending
-        own_calls = {call.id for call in session.pending_calls if self._take_call(session.id, call)}
+        answers = not session.copy  # The calls of a copy are for its owner's clients.
+        pending = session.pending_calls if answers else ()
+        own_calls = {call.id for call in pending if self._take_call(session.id, call)}
         if seq >= session.last_seq and status not in ACTIVE and not own_calls:
             return
         async with aclosing(self.watch(session.id, seq)) as updates:
@@ -182,7 +194,8 @@ class Client(Connection):
                 yield update
                 if not update.HasField("event") or (event := update.event).seq < session.last_seq:
                     continue
-                if self._take_call(session.id, call := event.tool_delegated.call):
+                answers &= not event.HasField("session_moved")
+                if answers and self._take_call(session.id, call := event.tool_delegated.call):
                     own_calls.add(call.id)
                 elif own_calls and event.tool_ended.call_id in own_calls:
                     own_calls.remove(event.tool_ended.call_id)
@@ -213,7 +226,7 @@ class Client(Connection):
         while True:
             session = await self.get_session(session_id)
             answerable = any(map(self._answerer.can_answer, session.pending_calls))
-            if session.status not in ACTIVE and not answerable:
+            if session.status not in ACTIVE and (session.copy or not answerable):
                 return session
             async for _ in self.follow(session):
                 pass

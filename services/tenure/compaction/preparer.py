@@ -14,7 +14,7 @@ from tenure.core.errors import TenureError
 from tenure.core.ids import new_id
 from tenure.hosting.telemetry import tracer
 from tenure.llm.errors import ModelError
-from tenure.store.append import Commit
+from tenure.store.commit import Commit
 from tenure.store.log import Log
 from tenure.store.prepared import Basis, Prepared, PreparedSummaries
 from tenure.store.sessions import Head

@@ -15,7 +15,7 @@ from tenure.hosting.config import ConfigFile
 from tenure.hosting.models import resolve_model
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import count_tokens
-from tenure.store.append import Claim
+from tenure.store.commit import Claim
 from tenure.store.journal import Journal, LeaseLost
 from tenure.store.log import Log
 from tenure.store.prepared import Basis

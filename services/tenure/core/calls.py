@@ -70,7 +70,7 @@ def schedule(
         elif intent.performer is Performer.CLIENT:
             events.append(_delegated(call, None))
         elif intent.performer is Performer.CHILD:
-            if children < limits.PARALLEL_CHILDREN:
+            if children < limits.PARALLEL_CHILDREN and not session.move_to:
                 children += 1
                 events.append(_delegated(call, _child(call, session, history, situation)))
         elif not in_line:

@@ -25,3 +25,11 @@ def bad_request(message: str) -> TenureError:
 
 def session_not_found(session_id: str) -> TenureError:
     return TenureError(pb.ERROR_REASON_SESSION_NOT_FOUND, f"there is no session {session_id!r}")
+
+
+def session_moved(session: pb.Session) -> TenureError:
+    message = (
+        f"session {session.id} belongs to the workspace {session.workspace}, and is a read-only "
+        "copy here; `tenure sync steal` moves it"
+    )
+    return TenureError(pb.ERROR_REASON_SESSION_MOVED, message)

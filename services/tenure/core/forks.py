@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from tenure import v1 as pb
-from tenure.core import commands, plan
+from tenure.core import commands, moves, plan
 from tenure.core.files import stored_by
 from tenure.core.history import History
 from tenure.core.summary import status_event, summarize
+from tenure.core.usage import count_events
 
 
 class Prefix:
@@ -31,14 +32,22 @@ class Prefix:
             whole = bool(self._message_id) and self.found and not history.in_turn
         self.session = summarize(self.session, events[:taken])
         self.session.last_seq += taken
+        count_events(self.session.usage, events[:taken])
         return not whole
 
-    def parting(self, source: pb.Session) -> list[pb.Event]:
-        forked = pb.SessionForked(source_id=source.id, message_id=self._message_id)
-        history = self._history
+    def parting(
+        self, source: pb.Session, workspace: str, arrival: pb.SessionArrived
+    ) -> list[pb.Event]:
+        """The fork gets the settings of `arrival` if its last events were written elsewhere."""
+        history, own = self._history, self.session
+        forked = pb.SessionForked(
+            source_id=source.id, message_id=self._message_id, workspace=workspace
+        )
+        foreign = source.copy or own.arrival_seq != source.arrival_seq
         return [
             pb.Event(session_forked=forked),
             *plan.close(history, unstarted=True),
             *map(commands.cancel, history.inbox.values()),
+            *(moves.settling_in(arrival) if foreign else ()),
             status_event(pb.STATUS_IDLE),
         ]

@@ -92,7 +92,7 @@ class History:
             case "tool_ended":
                 self._end_call(event.tool_ended)
             case "input_admitted":
-                self.inbox[event.input_admitted.input.id] = event.input_admitted.input
+                self.inbox[event.input_admitted.input.id] = copy(event.input_admitted.input)
             case "input_promoted":
                 self._promote(self.inbox.pop(event.input_promoted.input_id), event)
             case "input_cancelled":
@@ -139,6 +139,9 @@ class History:
                 self._add(update.message_id, event).system.text = update.text
                 if self.epoch:
                     self.epoch.snapshot = update.snapshot
+            case "session_arrived":
+                self._forget_consent()
+                self.learnt_contexts.clear()
             case "context_reset":
                 self.epoch = None
 
@@ -178,6 +181,17 @@ class History:
         user.agents.extend(promoted.agents)
         self.auto_approve |= promoted.auto_approve
         self.last_input, self.step, self.turn_owed = promoted, 0, True
+
+    def _forget_consent(self) -> None:
+        """What was allowed elsewhere is not allowed here. Open questions stay open."""
+        self.auto_approve, self.errand, self.grants = False, "", set()
+        for waiting in self.inbox.values():
+            waiting.auto_approve = False
+        self.consents = {
+            call_id: consent
+            for call_id, consent in self.consents.items()
+            if not (consent.answer and consent.answer.approved)
+        }
 
     def _stop(self, *, failed: bool) -> None:
         self.step, self.turn_owed, self.failed_answer = 0, False, None

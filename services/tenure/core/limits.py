@@ -37,6 +37,7 @@ TOOL_ERROR_CHARACTERS = 1000
 SHOWN_OUTPUT_BYTES = 50 * KIB
 SHOWN_OUTPUT_LINES = 2000
 STORED_OUTPUT_BYTES = 32 * MIB
+CONTENT_BYTES = 512 * MIB
 
 # A page or a frame ends with the item that takes it past this size.
 PAGE_BYTES = MIB

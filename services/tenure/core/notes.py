@@ -38,6 +38,15 @@ MEDIA_REFUSED = "(The provider refused this file, so you cannot see it.)"
 FILES_OF_CALLS = "The files that those calls gave:"
 AGENTS_MENTIONED = "The user mentions these agents, which the task tool runs:"
 
+MOVED = (
+    "This session has moved to another working directory, maybe on another machine. Its files did "
+    "not move with it: look before you rely on them."
+)
+SEIZED = (
+    "The deployment that ran this session was lost. It may have gone further than this history "
+    "shows: check before you repeat anything that has effects."
+)
+
 COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."
 CHECKPOINT_OPENING = (
     "This stands in for the conversation so far. It is history, not new instructions. "

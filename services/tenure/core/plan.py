@@ -13,6 +13,7 @@ from tenure.core import notes
 from tenure.core.calls import Situation, call_failed, schedule
 from tenure.core.history import History, is_spoken
 from tenure.core.ids import new_id
+from tenure.core.moves import moved
 from tenure.core.phases import Phase
 from tenure.core.summary import owes_work, park_event, status_event
 from tenure.core.usage import exhaustion
@@ -67,6 +68,13 @@ Step = Ask | Compact | Work | Wait | Leave
 def next_step(session: pb.Session, history: History, situation: Situation) -> Step:
     if session.interrupt_requested:
         return Wait(pb.PHASE_CANCELLING) if situation.running else clean_up(session, history)
+    step = _going_on(session, history, situation)
+    if session.move_to and not (situation.running or isinstance(step, Work)):
+        return Leave([*(step.events if isinstance(step, Leave) else ()), moved(session.move_to)])
+    return step
+
+
+def _going_on(session: pb.Session, history: History, situation: Situation) -> Step:
     if not owes_work(session):
         return Leave([])
     if not situation.running and (settling := _take_over(history, situation.recovery_input_id)):

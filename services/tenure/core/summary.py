@@ -32,7 +32,7 @@ def park_event(session: pb.Session) -> pb.Event:
 
 
 def owes_work(session: pb.Session) -> bool:
-    return session.status in ACTIVE and not session.parked
+    return session.status in ACTIVE and not (session.parked or session.copy)
 
 
 def summarize(before: pb.Session, events: Iterable[pb.Event]) -> pb.Session:
@@ -51,8 +51,18 @@ def _apply(session: pb.Session, event: pb.Event, seq: int) -> None:
             _update(session, event.session_updated, seq)
         case "session_forked":
             session.forked_from, session.wake_pending = event.session_forked.source_id, False
+            session.workspace, session.move_to = event.session_forked.workspace, ""
+            session.copy, session.split_seq = False, 0
             session.ClearField("children")
             session.parent.ClearField("session_id")  # The permissions of those above still hold.
+        case "move_requested":
+            session.move_to = event.move_requested.workspace
+        case "session_moved":
+            session.workspace, session.move_to = event.session_moved.workspace, ""
+            session.copy = True
+            session.split_seq = seq if event.session_moved.forced else session.split_seq
+        case "session_arrived":
+            _arrive(session, event.session_arrived, seq)
         case "status_changed":
             _change_status(session, event.status_changed)
         case "input_admitted":
@@ -120,6 +130,19 @@ def _update(session: pb.Session, given: pb.SessionCreated | pb.SessionUpdated, s
     if given.HasField("client_tools"):
         session.client_tools[:] = [tool.name for tool in given.client_tools.tools]
         session.client_tools_seq = seq
+
+
+def _arrive(session: pb.Session, arrived: pb.SessionArrived, seq: int) -> None:
+    session.directory, session.model, session.agent = (
+        arrived.directory,
+        arrived.model,
+        arrived.agent,
+    )
+    session.copy, session.arrival_seq = False, seq
+    for child in session.children:  # Its kin stay where they are.
+        _remove(session.approvals, "child_id", child.session_id)
+    session.ClearField("children")
+    session.ClearField("parent")
 
 
 def _admit(session: pb.Session, admitted: pb.InputAdmitted) -> None:

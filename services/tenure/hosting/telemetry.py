@@ -10,6 +10,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tenure import v1 as pb
+from tenure.rpc import Metadata
 
 tracer = trace.get_tracer("tenure")
 _propagator = TraceContextTextMapPropagator()
@@ -24,6 +25,12 @@ def traceparent_of(context: Context | None = None) -> str:
     carrier: dict[str, str] = {}
     _propagator.inject(carrier, context)
     return carrier.get("traceparent", "")
+
+
+def traced(metadata: Metadata, context: Context | None = None) -> Metadata:
+    """For a call that is to join the trace."""
+    traceparent = traceparent_of(context)
+    return (*metadata, ("traceparent", traceparent)) if traceparent else metadata
 
 
 def stamp(events: list[pb.Event], traceparent: str) -> list[pb.Event]:

@@ -10,7 +10,8 @@ from tenure.core.errors import TenureError
 from tenure.core.placement import MAX_WAKE_ATTEMPTS, Candidate, place
 from tenure.core.summary import ACTIVE, status_event
 from tenure.ownership.attachments import Attachments
-from tenure.store.append import Appender, Commit, Refusal
+from tenure.store.append import Appender, Refusal
+from tenure.store.commit import Commit
 from tenure.store.database import Database
 from tenure.store.leases import Leases
 from tenure.store.runners import Runners

@@ -14,7 +14,7 @@ from tenure.core.compaction.budget import Pressure, pressure, stuck
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
 from tenure.core.history import History
-from tenure.hosting.telemetry import traceparent_of
+from tenure.hosting.telemetry import traced
 from tenure.llm.errors import ModelError, retry_delay_s
 from tenure.llm.tokens import count_tokens
 from tenure.rpc import Metadata, decode_error, is_transient
@@ -45,7 +45,7 @@ class CompactionClient:
             request = pb.PrepareSummaryRequest(job=job)
             with suppress(grpc.aio.AioRpcError):  # It is asked for again when compaction is due.
                 await self._stub.PrepareSummary(
-                    request, metadata=self._metadata(parent), timeout=PREPARE_TIMEOUT_S
+                    request, metadata=traced(self._credentials, parent), timeout=PREPARE_TIMEOUT_S
                 )
 
         self._background.spawn(ask())
@@ -66,7 +66,7 @@ class CompactionClient:
     async def _call(
         self, job: pb.CompactionJob, need: Need, parent: Context
     ) -> pb.CompactionResult:
-        metadata = self._metadata(parent)
+        metadata = traced(self._credentials, parent)
         try:
             if need is Need.OVERFLOW:
                 overflow = pb.CompactAfterOverflowRequest(job=job)
@@ -85,12 +85,6 @@ class CompactionClient:
             return pb.CompactionResult(
                 error=failure, retry_after_s=0 if is_transient(error) else None
             )
-
-    def _metadata(self, parent: Context) -> Metadata:
-        traceparent = traceparent_of(parent)
-        return (
-            (*self._credentials, ("traceparent", traceparent)) if traceparent else self._credentials
-        )
 
 
 class Compactor:

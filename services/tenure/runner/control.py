@@ -11,7 +11,8 @@ from tenure.core.errors import TenureError
 from tenure.core.summary import STOPPED, owes_work, summarize
 from tenure.hosting.telemetry import stamp, traceparent_of
 from tenure.runner.dispatch import Dispatcher
-from tenure.store.append import Commit, Refusal
+from tenure.store.append import Refusal
+from tenure.store.commit import Commit
 from tenure.store.log import Decide, Log
 from tenure.store.sessions import Head
 
@@ -158,9 +159,8 @@ class Control:
 
     async def delete(self, session_id: str, project: str | None) -> None:
         session = (await self._log.sessions.head(session_id, project)).session
-        [parent] = await self._log.sessions.heads([session.parent.session_id])
-        if parent and any(child.session_id == session_id for child in parent.session.children):
-            message = f"session {parent.session.id} waits for this subagent; interrupt it first"
+        if await self._log.sessions.is_awaited(session):
+            message = f"{session.parent.session_id} waits for this subagent; interrupt it first"
             raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
         for lease in await self._log.sessions.delete([session_id]):
             self._dispatcher.tell_owner(lease)

@@ -25,7 +25,7 @@ from tenure.runner.premises import Kit, Premises, basis_of
 from tenure.runner.spans import ExecutionSpans
 from tenure.runner.turn import Turn
 from tenure.runner.workers import COMPACTION, Standing, Workers
-from tenure.store.append import Claim
+from tenure.store.commit import Claim
 from tenure.store.journal import Journal, patiently
 from tenure.store.log import Log
 

@@ -18,7 +18,7 @@ from tenure.core.text import shorten
 from tenure.faults import fault_point
 from tenure.runner.control import Control, client_commit
 from tenure.runner.premises import Premises
-from tenure.store.append import Commit
+from tenure.store.commit import Commit
 from tenure.store.log import Log
 from tenure.store.sessions import Head
 
@@ -36,7 +36,11 @@ class Families:
         self._background = background
 
     def hear(self, session: pb.Session, events: Sequence[pb.Event]) -> None:
-        if family.has_kin(session) and any(e.WhichOneof("body") in URGENT for e in events):
+        if (
+            family.has_kin(session)
+            and not session.copy
+            and any(e.WhichOneof("body") in URGENT for e in events)
+        ):
             self._background.spawn(self._tend(session))
 
     async def scan_forever(self) -> None:
@@ -53,11 +57,11 @@ class Families:
             for child in session.children:
                 await self._report(session.id, session.project, child.session_id)
             if parent_id := session.parent.session_id:
-                [parent] = await self._log.sessions.heads([parent_id])
-                if parent and family.is_child(session, parent.session):
-                    await self._report(parent_id, session.project, session.id)
-                else:  # It was made just as its parent was deleted.
+                parent = await self._log.sessions.find(parent_id)
+                if parent is None:  # It was deleted just as this began.
                     await self._control.amend(session.id, None, self._control.interruption)
+                elif family.is_child(session, parent.session) and not parent.session.copy:
+                    await self._report(parent_id, session.project, session.id)
             await self._log.sessions.clear_family_news(session)
 
     async def _report(self, parent_id: str, project: str, child_id: str) -> None:
@@ -68,7 +72,7 @@ class Families:
         known = next((each for each in parent.children if each.session_id == child_id), None)
         if known is None:
             return None
-        [found] = await self._log.sessions.heads([child_id])
+        found = await self._log.sessions.find(child_id)
         if found is None:
             await self._control.create(child_id, family.begin(parent, known))
         child = (found or await self._log.sessions.head(child_id, parent.project)).session

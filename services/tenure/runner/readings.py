@@ -1,6 +1,5 @@
 """The calls of `SessionService` that only read. The proto documents them."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -29,7 +28,6 @@ SESSION_TOKEN: TypeAdapter[tuple[datetime, str]] = TypeAdapter(
     tuple[AwareDatetime, Annotated[str, Field(pattern=f"^{ids.NAME.pattern}$")]]
 )
 END_OF_TIME = (datetime(9999, 1, 1, tzinfo=UTC), "")
-SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class Readings:
@@ -134,7 +132,7 @@ class Readings:
         self, request: pb.ReadContentRequest, caller: Caller
     ) -> pb.ReadContentResponse:
         session = await self._find(request.session_id, caller)
-        if not SHA256.fullmatch(request.hash) or request.offset < 0:
+        if not ids.SHA256.fullmatch(request.hash) or request.offset < 0:
             raise bad_request("hash must be 64 hexadecimal digits, and offset not negative")
         return await self._log.contents.piece(session.id, request.hash, request.offset)
 

@@ -17,6 +17,7 @@ from tenure.runner.peers import Peer, Peers
 from tenure.store.sessions import Head, Sessions
 
 POLL_S = 0.25
+COPY_POLL_S = 0.03  # No owner tells of a copy's events.
 
 
 class Relay:
@@ -70,18 +71,19 @@ class Relays:
 
     async def poll_forever(self, running_here: Callable[[], Collection[str]]) -> None:
         while True:
-            began = time.monotonic()
+            began, pause_s = time.monotonic(), POLL_S
             elsewhere = self._hub.listeners.keys() - running_here()
             for session_id in self._relays.keys() - elsewhere:
                 self._close(session_id)
             if elsewhere := set(filter(ids.NAME.fullmatch, elsewhere)):
                 with suppress(TenureError):
-                    await self._poll(elsewhere)
+                    pause_s = COPY_POLL_S if await self._poll(elsewhere) else POLL_S
             await self._peers.close_idle()
             # However many sessions are watched, polling takes at most a fifth of the time.
-            await asyncio.sleep(min(max(POLL_S, 4 * (time.monotonic() - began)), 2))
+            await asyncio.sleep(min(max(pause_s, 4 * (time.monotonic() - began)), 2))
 
-    async def _poll(self, session_ids: set[str]) -> None:
+    async def _poll(self, session_ids: set[str]) -> bool:
+        """Return whether any of them is a copy."""
         listeners = {each: list(self._hub.listeners[each]) for each in session_ids}
         heads = await self._sessions.heads(list(listeners))
         for (session_id, following), head in zip(listeners.items(), heads, strict=True):
@@ -93,6 +95,7 @@ class Relays:
                     listener.fail(session_not_found(session_id).failure)
             if head:
                 self.track(head)
+        return any(head and head.session.copy for head in heads)
 
     def _close(self, session_id: str) -> None:
         if relay := self._relays.pop(session_id, None):

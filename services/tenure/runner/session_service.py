@@ -9,6 +9,7 @@ from tenure import v1 as pb
 from tenure.core import commands, limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
+from tenure.core.moves import settings_of
 from tenure.core.text import shorten
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.hosting.telemetry import traceparent_of
@@ -71,9 +72,13 @@ class SessionService:
     ) -> pb.ForkSessionResponse:
         fork_id = check_name("fork_id", request.fork_id or new_id("ses"))
         source = await self._find(request.session_id, caller)
-        return pb.ForkSessionResponse(
-            session=await fork(self._log, source, request.message_id, fork_id)
-        )
+        workspace, arrival = source.workspace, settings_of(source, request.directory)
+        if source.copy:
+            workspace, arrival = self._premises.workspace, self._premises.welcome(arrival)
+        elif request.directory:
+            raise bad_request("only a fork of a copy takes a directory")
+        session = await fork(self._log, source, request.message_id, fork_id, workspace, arrival)
+        return pb.ForkSessionResponse(session=session)
 
     async def delete_session(
         self, request: pb.DeleteSessionRequest, caller: Caller

@@ -1,7 +1,6 @@
 """Reading logs and inboxes."""
 
 from collections.abc import AsyncIterator
-from datetime import datetime
 from typing import Final, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -12,7 +11,7 @@ from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.store.database import Database, Row, jsonb
 
-COLUMNS: Final = "seq, uuid_send(id), time, trace_id, data"
+COLUMNS: Final = "seq, uuid_send(id), (extract(epoch from time) * 1000000)::bigint, trace_id, data"
 # Taking the length of a value does not fetch it, so rows past the page's end cost little.
 BYTES_BEFORE: Final = "sum(length(data)) over (order by seq) - length(data) as bytes_before"
 
@@ -144,7 +143,7 @@ class Events:
 
 
 def _decode(
-    session_id: str, seq: int, event_id: bytes, time: datetime, trace_id: bytes | None, data: bytes
+    session_id: str, seq: int, event_id: bytes, micros: int, trace_id: bytes | None, data: bytes
 ) -> pb.Event:
     try:
         event = pb.Event.FromString(data)
@@ -152,6 +151,8 @@ def _decode(
         message = f"event {seq} of session {session_id} cannot be decoded"
         raise TenureError(pb.ERROR_REASON_MESSAGE_UNDECODABLE, message) from None
     event.id, event.session_id, event.seq = event_id.hex(), session_id, seq
-    event.trace_id = trace_id.hex() if trace_id else ""
-    event.time.FromDatetime(time)
+    if trace_id:
+        event.trace_id = trace_id.hex()
+    time = event.time
+    time.seconds, time.nanos = divmod(micros * 1000, 1_000_000_000)
     return event

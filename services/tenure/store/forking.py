@@ -1,34 +1,48 @@
 """Makes a fork, in one commit however long the log is."""
 
+import psycopg
+
 from tenure import v1 as pb
+from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.forks import Prefix
-from tenure.store.append import Commit, Original, Refusal
+from tenure.store.append import Refusal
+from tenure.store.commit import ForkCommit
 from tenure.store.log import Log
 
 
-async def read_prefix(log: Log, source: pb.Session, prefix: Prefix) -> None:
-    while (seq := prefix.session.last_seq) < source.last_seq:
-        page = await log.events.page(source.id, seq, min(source.last_seq - seq, 1000))
+async def read_prefix(log: Log, session_id: str, through_seq: int, prefix: Prefix) -> None:
+    while (seq := prefix.session.last_seq) < through_seq:
+        page = await log.events.page(session_id, seq, min(through_seq - seq, limits.PAGE_ITEMS))
         if not page:
-            raise session_not_found(source.id)
+            raise session_not_found(session_id)
         if not prefix.take(page):
             return
 
 
-async def fork(log: Log, source: pb.Session, message_id: str, fork_id: str) -> pb.Session:
+async def fork(
+    log: Log,
+    source: pb.Session,
+    message_id: str,
+    fork_id: str,
+    workspace: str,
+    arrival: pb.SessionArrived,
+) -> pb.Session:
     prefix = Prefix(fork_id, source.project, message_id)
-    await read_prefix(log, source, prefix)
+    await read_prefix(log, source.id, source.last_seq, prefix)
     if not prefix.found:
         message = f"session {source.id} has no message {message_id!r}"
         raise TenureError(pb.ERROR_REASON_MESSAGE_NOT_FOUND, message)
-    original = Original(source.id, prefix.contents)
-    outcome = await log.appender.append(
-        Commit(prefix.session, prefix.parting(source), original=original)
-    )
+    events = prefix.parting(source, workspace, arrival)
+    try:
+        outcome = await log.appender.append(
+            ForkCommit(prefix.session, events, source.id, prefix.contents)
+        )
+    except psycopg.errors.NoDataFound:
+        raise session_not_found(source.id) from None
     if not isinstance(outcome, Refusal):
         return outcome
-    [taken] = await log.sessions.heads([fork_id])
+    taken = await log.sessions.find(fork_id)
     if taken and (taken.session.project, taken.session.forked_from) == (source.project, source.id):
         [forked] = await log.events.latest(fork_id, "session_forked", 1)
         if forked.session_forked.message_id == message_id:

@@ -9,7 +9,8 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
-from tenure.store.append import Claim, Commit, Refusal
+from tenure.store.append import Refusal
+from tenure.store.commit import Claim, Commit
 from tenure.store.log import Log
 
 T = TypeVar("T")

@@ -3,9 +3,10 @@
 from collections.abc import Awaitable, Callable
 
 from tenure import v1 as pb
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, session_moved
 from tenure.core.history import History
-from tenure.store.append import Announce, Appender, Commit, Refusal
+from tenure.store.append import Announce, Appender, Refusal
+from tenure.store.commit import Commit
 from tenure.store.contents import Contents
 from tenure.store.database import Database
 from tenure.store.events import Events
@@ -30,12 +31,15 @@ class Log:
             if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
                 waiting = list(event.compaction_ended.carry.inbox_ids)
                 for admission in await self.events.admissions(session.id, waiting):
+                    admission.input_admitted.input.auto_approve &= (
+                        admission.seq > session.arrival_seq
+                    )
                     history.apply(admission)
             history.apply(event)
         return history
 
     async def amend(
-        self, session_id: str, project: str | None, decide: Decide
+        self, session_id: str, project: str | None, decide: Decide, *, of_copies: bool = False
     ) -> tuple[Head, pb.Session | None]:
         """Commit without a lease, deciding again if another commit gets in first.
 
@@ -43,6 +47,8 @@ class Log:
         """
         while True:
             head = await self.sessions.head(session_id, project)
+            if head.session.copy and not of_copies:
+                raise session_moved(head.session)
             if (commit := await decide(head)) is None:
                 return head, None
             outcome = await self.appender.append(commit)

@@ -75,6 +75,14 @@ class Runners:
         rows = await self._database.fetch(LOADS, (SUSPECT_ATTEMPTS, heard_within_s))
         return [RunnerLoad(*row) for row in rows]
 
+    async def any_address(self, workspace: str) -> str | None:
+        rows = await self._database.fetch(
+            "select address from runner where workspace = %s and capacity > 0"
+            " order by heard_at desc limit 1",
+            [workspace],
+        )
+        return rows[0][0] if rows else None
+
     async def revoke_gone(self, not_after: datetime | None) -> tuple[datetime, list[str]]:
         """Forget the runners that no replica vouches for, and end their leases.
 

@@ -98,10 +98,20 @@ class Sessions:
 
     async def head(self, session_id: str, project: str | None = None) -> Head:
         """With a project, other projects' sessions do not exist."""
-        head = await self._heads(check_name("session_id", session_id))
+        head = await self.find(session_id)
         if head is None or project not in (None, head.session.project):
             raise session_not_found(session_id)
         return head
+
+    async def find(self, session_id: str) -> Head | None:
+        return await self._heads(check_name("session_id", session_id))
+
+    async def is_awaited(self, session: pb.Session) -> bool:
+        """Whether it is a subagent that its parent has yet to hear the end of."""
+        parent = None if session.copy else await self._heads(session.parent.session_id)
+        return bool(
+            parent and any(each.session_id == session.id for each in parent.session.children)
+        )
 
     async def page(
         self, project: str, directory: str, before: tuple[datetime, str], items: int

@@ -3,6 +3,7 @@
 import random
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 # Below those that the system gives to outgoing connections. One of those could be taken while
 # its service restarts, even by a client that is trying to reach it.
@@ -17,3 +18,13 @@ def free_addresses(count: int) -> list[str]:
         if len(addresses) == count:
             return addresses
     raise OSError("there is no free port on 127.0.0.1")
+
+
+def lasting_address(record: Path) -> str:
+    """The same as last time, if that is still free, so that peers' configs go on working."""
+    with suppress(OSError, ValueError):
+        host, port = record.read_text().split(":")
+        with socket.create_server((host, int(port))):
+            return f"{host}:{port}"
+    record.write_text(address := free_addresses(1)[0])
+    return address

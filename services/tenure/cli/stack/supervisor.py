@@ -19,13 +19,13 @@ import psutil
 
 from tenure import v1 as pb
 from tenure.cli.stack.child import Child
-from tenure.cli.stack.ports import free_addresses
+from tenure.cli.stack.ports import free_addresses, lasting_address
 from tenure.cli.stack.postgres import EmbeddedPostgres
 from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home, write_private
 from tenure.hosting.config import load_config
-from tenure.hosting.network import dialling
+from tenure.hosting.network import dialling, reachable
 from tenure.store.database import open_database
 from tenure.store.tokens import Caller, Role, Tokens
 
@@ -57,8 +57,12 @@ class Supervisor:
         ownership, compaction, *runners = free_addresses(2 + self._state.runners)
         serve = [sys.executable, "-P", "-m", "tenure", "serve"]
         serve += ["--ownership", ownership, "--compaction", compaction, "--root", "/"]
+        serve += [
+            "--sync",
+            sync := self._config.sync.listen or lasting_address(home() / "sync-address"),
+        ]
         environment = {**os.environ, "TENURE_DATABASE_URL": url}
-        for role in ("ownership", "compaction"):
+        for role in ("ownership", "compaction", "sync"):
             self._children.append(Child(role, role, [*serve, role], environment))
         for number, address in enumerate(runners, 1):
             command = [*serve, "runner", "--listen", address]
@@ -67,6 +71,7 @@ class Supervisor:
         tls = dialling(self._config.tls)
         endpoint = {
             "address": ",".join(runners),
+            "syncAddress": reachable(sync, ""),
             "token": asyncio.run(_client_token(url)),
             "tls": tls and asdict(tls),
         }
@@ -84,6 +89,7 @@ class Supervisor:
         # Runners first, as they need the others to hand over. A second SIGTERM hurries them.
         self._signal("runner", signal.SIGTERM, DRAIN_S)
         self._signal("runner", signal.SIGTERM, STOP_S)
+        self._signal("sync", signal.SIGTERM, STOP_S)
         self._signal("compaction", signal.SIGTERM, STOP_S)
         self._signal("ownership", signal.SIGTERM, STOP_S)
         self._signal("postgres", signal.SIGINT, STOP_S * 3)

@@ -80,6 +80,8 @@ class Revert(Tool):
                 found |= self.message_id in (promoted, event.turn_started.message_id)
             elif promoted in prompts:
                 since.clear()
+            if event.HasField("session_arrived"):  # What came before was of other files.
+                since.clear()
             if found and _matters(event) and event.tool_ended.call_id not in users_own:
                 since.append(_slim(event))
         if not found:

@@ -21,10 +21,11 @@ begin
     for c in select * from jsonb_to_recordset(commits) as (
         session_id text, seen_seq bigint, sees_all boolean, creates boolean, original jsonb,
         execution_id text, owner_id text, phase text, after_phases text[], releases boolean,
-        events jsonb, contents jsonb, admitted jsonb, promoted jsonb, clears_wakes boolean,
-        status text, owes_work boolean, summary jsonb, usage float8[], turn jsonb, finishes_turn boolean
+        events jsonb, contents jsonb, admitted jsonb, promoted jsonb, clears_wakes int,
+        status text, owes_work boolean, summary jsonb, usage float8[], recounts boolean,
+        turn jsonb, finishes_turn boolean, replayed boolean, needs jsonb, log_end bigint
     ) loop
-        if c.creates and (c.seen_seq = -1 or c.original is not null) then
+        if c.creates then
             insert into session (id, project, workspace, directory, last_seq)
             values (c.session_id, c.summary->>'project', c.summary->>'workspace',
                     c.summary->>'directory', c.seen_seq)
@@ -47,9 +48,14 @@ begin
             continue;
         end if;
 
-        if c.seen_seq < (case when c.sees_all then s.last_seq else s.summary_seq end) then
+        if c.log_end = s.last_seq then
+            perform tenure_rewind(c.session_id, c.seen_seq);
+            s.last_seq := c.seen_seq;
+        end if;
+        if (case when c.sees_all then c.seen_seq <> s.last_seq else c.seen_seq < s.summary_seq end) then
             select seq, time into final_seq, commit_time from session_event
-            where session_id = c.session_id and seq > c.seen_seq and id = (c.events->-1->>'id')::uuid;
+            where id = (c.events->-1->>'id')::uuid and session_id = c.session_id
+              and seq > c.seen_seq and c.replayed is null;
             outcome := case when found then 'committed' else 'stale' end;
             -- Told "committed", a writer goes on to act, though a successor may have done so since.
             if found and c.execution_id is not null and not c.releases and not exists (
@@ -61,7 +67,8 @@ begin
             continue;
         end if;
 
-        if c.admitted is not null then
+        -- A replay may have written by now. The table's key refuses it, and so undoes that.
+        if c.admitted is not null and c.replayed is null then
             perform from session_input where session_id = c.session_id
                 and id = any(array(select id from jsonb_to_recordset(c.admitted) as (id text)));
             if found then
@@ -92,12 +99,16 @@ begin
             leased := false;
         end if;
 
-        insert into session_event (session_id, seq, id, type, trace_id, data)
-        select c.session_id, s.last_seq + e.nth, e.id, e.type, decode(e.trace_id, 'hex'),
-               substring(payload from e.start for e.size)
+        insert into session_event (session_id, seq, id, time, type, trace_id, data)
+        select c.session_id, s.last_seq + e.nth, e.id,
+               coalesce(timestamptz 'epoch' + e.micros * interval '1 us', now()),
+               e.type, decode(e.trace, 'hex'), substring(payload from e.start for e.size)
         from jsonb_to_recordset(c.events)
-            as e (nth int, id uuid, type text, trace_id text, start int, size int);
+            as e (nth int, id uuid, micros bigint, type text, trace text, start int, size int);
 
+        if c.needs is not null then
+            perform tenure_unstage(c.session_id, c.summary->>'project', c.needs);
+        end if;
         if c.contents is not null then
             insert into session_content (session_id, hash, data)
             select c.session_id, sha256(data), data
@@ -116,9 +127,16 @@ begin
             from jsonb_to_recordset(c.promoted) as p (id text, nth int, cancelled boolean)
             where session_id = c.session_id and session_input.id = p.id;
         end if;
-        if c.clears_wakes then
+        if c.clears_wakes is not null then
             update session_input set wake_pending = false
-            where session_id = c.session_id and promoted_seq is null and wake_pending;
+            where session_id = c.session_id and promoted_seq is null and wake_pending
+              and admitted_seq < s.last_seq + c.clears_wakes;
+        end if;
+        if c.recounts then
+            update session
+            set (input_tokens, output_tokens, cache_read_tokens, cache_write_tokens,
+                 reasoning_tokens, cost_usd) = (0, 0, 0, 0, 0, 0)
+            where id = c.session_id;
         end if;
 
         revived := c.owes_work and s.status not in ('busy', 'retrying');
@@ -145,6 +163,9 @@ begin
             directory = coalesce(c.summary->>'directory', directory),
             parent_id = case when c.summary is null then parent_id else c.summary->>'parent_id' end,
             family_news = coalesce((c.summary->>'family_news')::boolean, family_news),
+            split_seq = coalesce((c.summary->>'split_seq')::bigint, split_seq),
+            own_seq = case when c.replayed then least(own_seq, s.last_seq)
+                           when (c.summary->>'copy')::boolean then final_seq end,
             summary = coalesce(substring(payload from (c.summary->>'start')::int
                                                   for (c.summary->>'size')::int), summary),
             summary_seq = case when c.summary is null then summary_seq else final_seq end,

@@ -1,0 +1,103 @@
+"""`SyncService` for Python."""
+
+import os
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+import grpc
+
+from tenure import v1 as pb
+from tenure.client.connection import Connection
+from tenure.client.endpoint import find_endpoint
+from tenure.client.retries import Patience
+from tenure.rpc import Tls, decode_error
+from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
+
+REPLAY_S = 300
+
+
+class SyncClient(Connection):
+    """Without an address, uses `TENURE_SYNC_ADDRESS`, `TENURE_ADDRESS` or the local stack."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        *,
+        tls: Tls | None = None,
+        patience_s: float = 30,
+    ) -> None:
+        super().__init__(find_endpoint(address, token, tls, of_sync=True), patience_s)
+        self._stub = SyncServiceStub(self._channel)
+
+    async def start(self, *peers: str) -> list[pb.Link]:
+        """Follow these peers, or all."""
+        return list((await self._call(self._stub.Start, pb.StartRequest(peers=peers))).links)
+
+    async def stop(self, *peers: str) -> list[pb.Link]:
+        return list((await self._call(self._stub.Stop, pb.StopRequest(peers=peers))).links)
+
+    async def status(self) -> pb.GetSyncStatusResponse:
+        return await self._call(self._stub.GetSyncStatus, pb.GetSyncStatusRequest())
+
+    async def steal(
+        self,
+        session_id: str,
+        peer: str = "",
+        *,
+        directory: str | os.PathLike[str] = "",
+        force: bool = False,
+    ) -> AsyncGenerator[pb.MoveProgress]:
+        """Move a session here. The last progress has it."""
+        request = pb.StealRequest(
+            session_id=session_id,
+            workspace=(await self.status()).workspace,
+            peer=peer,
+            directory=os.path.abspath(directory) if directory else "",
+            force=force,
+        )
+        async for progress in self._move(self._stub.Steal, request):
+            yield progress
+
+    def push(
+        self, session_id: str, peer: str, *, directory: str | os.PathLike[str] = ""
+    ) -> AsyncGenerator[pb.MoveProgress]:
+        """Move a session to a peer. `directory` is a path there."""
+        request = pb.PushRequest(session_id=session_id, peer=peer, directory=os.fspath(directory))
+        return self._move(self._stub.Push, request)
+
+    async def history(
+        self, known: dict[str, int] | None = None, *, session_ids: Iterable[str] = ()
+    ) -> AsyncGenerator[pb.HistoryResponse]:
+        request = pb.HistoryRequest(known=known, session_ids=session_ids)
+        call = self._stub.History(request, metadata=self._metadata())
+        try:
+            async for frame in call:
+                yield frame
+        except grpc.aio.AioRpcError as error:
+            raise decode_error(error, self._address) from None
+        finally:
+            call.cancel()
+
+    async def stage(self, pieces: Iterable[pb.ContentPiece]) -> None:
+        await self._call(self._stub.StageContent, pb.StageContentRequest(contents=pieces))
+
+    async def replay(
+        self, events: Iterable[pb.Event], owner: str = "", contents: Iterable[pb.ContentPiece] = ()
+    ) -> pb.ReplayResponse:
+        """Without an owner, the events are passed on, whoever wrote them."""
+        request = pb.ReplayRequest(events=events, owner=owner, contents=contents, relayed=not owner)
+        return await self._call(self._stub.Replay, request, timeout_s=REPLAY_S)
+
+    async def _move(self, method: Any, request: object) -> AsyncGenerator[pb.MoveProgress]:
+        patience = Patience(self.patience_s)
+        while True:
+            call = method(request, metadata=self._metadata())
+            try:
+                async for response in call:
+                    yield response.progress
+                return
+            except grpc.aio.AioRpcError as error:
+                await patience.pause_or_raise(decode_error(error, self._address))
+            finally:
+                call.cancel()

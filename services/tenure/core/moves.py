@@ -1,0 +1,110 @@
+"""Who owns a log, which events a copy of it takes, and what a move adds to it."""
+
+import re
+from collections.abc import Sequence
+
+from tenure import v1 as pb
+from tenure.core import commands, notes
+from tenure.core.calls import call_failed
+from tenure.core.errors import TenureError
+from tenure.core.family import unpark
+from tenure.core.history import History
+from tenure.core.ids import NAME, new_id
+from tenure.core.summary import STOPPED
+
+EVENT_ID = re.compile(r"[0-9a-f]{32}")
+LAST_SECOND = 2**33
+
+
+def is_forced(event: pb.Event) -> bool:
+    return event.session_moved.forced
+
+
+def check_batch(events: Sequence[pb.Event]) -> None:
+    if not events:
+        raise TenureError(pb.ERROR_REASON_EMPTY_BATCH, "there are no events")
+    session_id, first = events[0].session_id, events[0].seq
+    if not NAME.fullmatch(session_id) or not 0 <= first < 2**62:
+        raise undecodable(events[0], "has no valid session id and seq")
+    for seq, event in enumerate(events, first):
+        if event.session_id != session_id:
+            message = f"the events are of {session_id} and of {event.session_id[:128]!r}"
+            raise TenureError(pb.ERROR_REASON_MIXED_BATCH, message)
+        if event.seq != seq:
+            raise gap(session_id, seq, event.seq)
+        if not EVENT_ID.fullmatch(event.id) or not 0 < event.time.seconds < LAST_SECOND:
+            raise undecodable(event, "has no valid id and time")
+        if event.HasField("session_created") != (seq == 0):
+            raise undecodable(event, "is out of place: event 0, and no other, creates the session")
+        event.time.nanos -= event.time.nanos % 1000  # As Postgres will keep it.
+
+
+def check_owner(session: pb.Session, events: Sequence[pb.Event], request: pb.ReplayRequest) -> None:
+    """`events` are those of the request that are new here."""
+    holder = session.workspace
+    if session.last_seq >= 0 and not session.copy and not is_forced(events[0]):
+        raise _wrong_owner(events[0], f"{holder}, and runs here")
+    for event in () if request.relayed else events:
+        taker = event.session_created.workspace or event.session_forked.workspace
+        holder = event.session_moved.workspace if is_forced(event) else taker or holder
+        if holder != request.owner:
+            raise _wrong_owner(event, f"{holder}, not to {request.owner[:128]!r}")
+        holder = event.session_moved.workspace or holder
+
+
+def arrival(
+    session: pb.Session, history: History, granted: pb.SessionArrived, seized_by: str = ""
+) -> list[pb.Event]:
+    """What makes a copy run here. With `seized_by`, its owner has not handed it over."""
+    events = [moved(seized_by, forced=True)] if seized_by else []
+    events += settling_in(granted)
+    # A user's command asks for no consent, so one from elsewhere does not run.
+    events += [commands.cancel(each) for each in history.inbox.values() if each.HasField("call")]
+    with_clients = {call.id for call in session.pending_calls if not call.child_id}
+    for call in history.open_calls.values():
+        # The owner may have started any of them, after the last event that reached us.
+        if call.id not in with_clients and (seized_by or call.id in history.delegated):
+            events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
+    note = f"{notes.SEIZED} " * bool(seized_by and session.status not in STOPPED)
+    note += notes.MOVED * bool(history.messages and granted.directory != session.directory)
+    if note:
+        added = pb.SyntheticAdded(message_id=new_id("msg"), text=note.strip())
+        events.append(pb.Event(synthetic_added=added))
+    return events + unpark(session)
+
+
+def settling_in(granted: pb.SessionArrived) -> list[pb.Event]:
+    return [pb.Event(session_arrived=granted), pb.Event(context_reset=pb.ContextReset())]
+
+
+def settings_of(session: pb.Session, directory: str = "") -> pb.SessionArrived:
+    return pb.SessionArrived(
+        directory=directory or session.directory, model=session.model, agent=session.agent
+    )
+
+
+def moved(workspace: str, *, forced: bool = False) -> pb.Event:
+    return pb.Event(session_moved=pb.SessionMoved(workspace=workspace, forced=forced))
+
+
+def move_requested(workspace: str) -> pb.Event:
+    return pb.Event(move_requested=pb.MoveRequested(workspace=workspace))
+
+
+def gap(session_id: str, expected: int, given: int) -> TenureError:
+    message = f"session {session_id} expects event {expected}, not {given}"
+    return TenureError(pb.ERROR_REASON_SEQUENCE_GAP, message)
+
+
+def diverged(session_id: str, seq: int) -> TenureError:
+    message = f"session {session_id} has another event {seq} here"
+    return TenureError(pb.ERROR_REASON_LOG_DIVERGED, message)
+
+
+def undecodable(event: pb.Event, problem: str) -> TenureError:
+    return TenureError(pb.ERROR_REASON_UNDECODABLE, f"event {event.seq} {problem}")
+
+
+def _wrong_owner(event: pb.Event, owner: str) -> TenureError:
+    message = f"at event {event.seq}, session {event.session_id} belongs to workspace {owner}"
+    return TenureError(pb.ERROR_REASON_WRONG_OWNER, message)

@@ -1,0 +1,1 @@
+"""The sync service: copies logs between deployments, and moves sessions. See docs/sync.md."""

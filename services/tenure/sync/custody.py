@@ -1,0 +1,89 @@
+"""The two ends of a move: giving a session up, and taking it on."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from tenure import v1 as pb
+from tenure.concurrency import Background
+from tenure.core import moves
+from tenure.core.errors import TenureError, bad_request, session_moved
+from tenure.faults import fault_point
+from tenure.store.commit import Commit
+from tenure.store.log import Log
+from tenure.store.sessions import Head
+
+POLL_S = 0.02
+
+Welcome = Callable[[pb.SessionArrived], Awaitable[pb.SessionArrived]]
+
+
+class Custody:
+    def __init__(self, log: Log, workspace: str, welcome: Welcome, background: Background) -> None:
+        self._log, self._workspace = log, workspace
+        self._welcome, self._background = welcome, background
+
+    async def hand_over(self, project: str, session_id: str, workspace: str) -> pb.Session:
+        """If an execution holds the session, that writes the move, when its turn ends."""
+
+        async def decide(head: Head) -> Commit | None:
+            session = head.session
+            if session.copy:
+                return None
+            if workspace == session.workspace:
+                raise bad_request(f"both deployments have a workspace named {workspace}")
+            if session.children or await self._log.sessions.is_awaited(session):
+                message = f"session {session_id} cannot move while a subagent is at work"
+                raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
+            if not head.lease:
+                return Commit(session, [moves.moved(workspace)], phase=pb.PHASE_SAFE)
+            return None if session.move_to else Commit(session, [moves.move_requested(workspace)])
+
+        try:
+            while True:
+                head, after = await self._log.amend(session_id, project, decide, of_copies=True)
+                if (session := after or head.session).copy:
+                    break
+                fault_point("after_move_request")
+                await asyncio.sleep(POLL_S)
+        except asyncio.CancelledError:
+            self._background.spawn(self._withdraw(session_id, project, workspace))
+            raise
+        if session.workspace != workspace:
+            raise session_moved(session)
+        return session
+
+    async def adopt(
+        self, project: str, request: pb.AdoptRequest, *, force: bool = False
+    ) -> pb.Session:
+        async def decide(head: Head) -> Commit | None:
+            session = head.session
+            if not session.copy:
+                return None
+            granted = await self._welcome(moves.settings_of(session, request.directory))
+            try:
+                history = await self._log.fold(session)
+            except (LookupError, AssertionError):
+                message = f"the log of {session.id} has events that do not fit together"
+                raise TenureError(pb.ERROR_REASON_UNDECODABLE, message) from None
+            if request.validate_only:
+                return None
+            last = await self._log.events.page(session.id, session.last_seq - 1, items=1)
+            ours = any(e.session_moved == pb.SessionMoved(workspace=self._workspace) for e in last)
+            if not (ours or force):
+                raise session_moved(session)
+            events = moves.arrival(session, history, granted, "" if ours else self._workspace)
+            return Commit(session, events, phase=pb.PHASE_SAFE)
+
+        head, after = await self._log.amend(request.session_id, project, decide, of_copies=True)
+        if after:
+            fault_point("after_adoption")
+        return after or head.session
+
+    async def _withdraw(self, session_id: str, project: str, workspace: str) -> None:
+        async def decide(head: Head) -> Commit | None:
+            asked = head.session.move_to == workspace
+            return Commit(head.session, [moves.move_requested("")]) if asked else None
+
+        with suppress(TenureError):
+            await self._log.amend(session_id, project, decide)

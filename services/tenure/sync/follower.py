@@ -1,0 +1,124 @@
+"""Follows one peer: catches up, stays live, and comes back after whatever happens."""
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+from contextlib import aclosing
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.hosting.config import ConfigFile
+from tenure.sync.sides import Here, Peer, Side, absorb
+
+FIRST_PAUSE_S = 0.1
+MAX_PAUSE_S = 10
+SILENCE_S = 30
+RETRY_PROBLEMS_S = 60
+SHOWN_PROBLEMS = 100
+# A new stream, from what is here now, mends these.
+OUT_OF_STEP = (pb.ERROR_REASON_SEQUENCE_GAP, pb.ERROR_REASON_CONTENT_NOT_FOUND)
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, here: Here, config: ConfigFile, name: str) -> None:
+        self._here, self._config = here, config
+        self._problems: dict[str, pb.Failure] = {}  # Of this stream,
+        self._mended: set[str] = set()  # and those that a new stream was begun for.
+        self.link = pb.Link(peer=name, state=pb.LINK_STATE_CONNECTING)
+
+    async def follow_forever(self) -> None:
+        pause_s = FIRST_PAUSE_S
+        while True:
+            try:
+                peer = Peer(self._config.current(), self._here.project, self.link.peer)
+                async with aclosing(peer):
+                    await self._follow(peer)
+                continue
+            except TenureError as error:
+                failure = error.failure
+            except TimeoutError:
+                message = f"peer {self.link.peer} has been silent for {SILENCE_S} s"
+                failure = pb.Failure(reason=pb.ERROR_REASON_SERVICE_UNAVAILABLE, message=message)
+            except Exception:
+                log.exception("following peer %s failed", self.link.peer)
+                failure = pb.Failure(
+                    reason=pb.ERROR_REASON_INTERNAL, message="see the service's log"
+                )
+            if self.link.state != pb.LINK_STATE_CONNECTING:
+                pause_s = FIRST_PAUSE_S
+            if failure != self.link.error:
+                log.warning("%s", failure.message)
+            self.link.state = pb.LINK_STATE_CONNECTING
+            self.link.error.CopyFrom(failure)
+            await asyncio.sleep(pause_s * random.uniform(0.5, 1))
+            pause_s = min(2 * pause_s, MAX_PAUSE_S)
+
+    async def _follow(self, peer: Side) -> None:
+        """Returns when the stream is to be begun anew."""
+        here, request = self._here, pb.HistoryRequest(own_only=True, follow=True)
+        await peer.locate("any")  # Before the costly part: the peer may be away for days.
+        await self._tell_of_splits(peer)
+        async for tips in here.exchange.tips(here.project):
+            request.known.update({tip.session_id: tip.last_seq for tip in tips})
+        self._problems, began = {}, time.monotonic()
+        async with aclosing(peer.history(request)) as frames:
+            while frame := await asyncio.wait_for(anext(frames, None), SILENCE_S):
+                in_step = await self._take(frame, peer)
+                self._report(frame)
+                if self._problems and time.monotonic() > began + RETRY_PROBLEMS_S:
+                    self._mended.clear()
+                    return
+                if not in_step:
+                    return
+
+    async def _take(self, frame: pb.HistoryResponse, peer: Side) -> bool:
+        for index in reversed(range(len(frame.batches))):
+            events = frame.batches[index].events
+            if not events or events[0].session_id in self._problems:
+                del frame.batches[index]
+        for problem in frame.problems:
+            if problem.error.reason != pb.ERROR_REASON_SESSION_NOT_FOUND:  # It was just deleted.
+                self._problems[problem.session_id] = problem.error
+        in_step, contested = True, False
+        for batch, outcome in zip(frame.batches, await absorb(self._here, frame), strict=True):
+            session_id = batch.events[0].session_id
+            if not isinstance(outcome, TenureError):
+                self._mended.discard(session_id)
+                in_step &= not outcome.fork_id
+            elif outcome.reason in OUT_OF_STEP and session_id not in self._mended:
+                self._mended.add(session_id)
+                in_step = False
+            else:
+                self._problems[session_id], contested = outcome.failure, True
+        if contested and await self._tell_of_splits(peer):
+            in_step = False
+        return in_step
+
+    async def _tell_of_splits(self, peer: Side) -> bool:
+        """The old owner of a session that was taken by force may not know. True if it did not."""
+        told = False
+        for tip in await self._here.exchange.splits(self._here.project):
+            if tip.split_seq <= tip.own_seq:
+                [outcome] = await absorb(
+                    peer, await self._here.split_of(tip.session_id, tip.split_seq)
+                )
+                told |= isinstance(outcome, pb.ReplayResponse) and bool(outcome.fork_id)
+        return told
+
+    def _report(self, frame: pb.HistoryResponse) -> None:
+        link = self.link
+        link.state = pb.LINK_STATE_CATCHING_UP if frame.events_behind else pb.LINK_STATE_LIVE
+        link.events_behind = frame.events_behind
+        link.heard_time.GetCurrentTime()
+        link.ClearField("error")
+        now = link.heard_time.ToMicroseconds()
+        oldest = min((b.events[-1].time.ToMicroseconds() for b in frame.batches), default=now)
+        if frame.batches or not frame.contents:
+            link.lag.FromMicroseconds(max(now - oldest, 0))
+        link.ClearField("problems")
+        for session_id, error in itertools.islice(self._problems.items(), SHOWN_PROBLEMS):
+            link.problems.add(session_id=session_id, error=error)

@@ -1,0 +1,118 @@
+"""Moves a session from one side to the other. A steal and a push differ only in which is which.
+
+The source's last event gives the log away, and the target runs it only once it has that event. So
+the two never both run, and wherever a move is cut short, making it again carries it on.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from copy import copy
+
+from tenure import v1 as pb
+from tenure.concurrency import Bell
+from tenure.core.errors import TenureError, session_moved, session_not_found
+from tenure.faults import fault_point
+from tenure.rpc import is_transient
+from tenure.sync.sides import Here, Side, absorb
+
+REPORT_EVERY_S = 0.5
+
+
+class Move:
+    def __init__(self, session_id: str, directory: str) -> None:
+        self._id = session_id
+        self._adoption = pb.AdoptRequest(session_id=session_id, directory=directory)
+        self._progress = pb.MoveProgress(stage=pb.MOVE_STAGE_COPYING)
+        self._changed = Bell()
+
+    async def reports(
+        self, work: Coroutine[None, None, pb.Session]
+    ) -> AsyncGenerator[pb.MoveProgress]:
+        moving = asyncio.create_task(work)
+        moving.add_done_callback(self._changed.ring)
+        try:
+            while not moving.done():
+                yield copy(self._progress)
+                await self._changed.wait(REPORT_EVERY_S)
+        finally:
+            moving.cancel()
+            await asyncio.wait([moving])
+        self._progress.session.CopyFrom(moving.result())
+        self._progress.stage = pb.MOVE_STAGE_DONE
+        yield self._progress
+
+    async def steal(self, peer: Side | None, here: Here, *, force: bool) -> pb.Session:
+        try:
+            theirs = await peer.locate(self._id) if peer else pb.LocateResponse()
+        except TenureError as error:
+            ours = (await here.locate(self._id)).session
+            # The peer is not needed for a session that it has already handed over.
+            if not (
+                is_transient(error) and ours.id and (force or ours.workspace == here.workspace)
+            ):
+                raise
+        else:
+            if peer and (theirs.HasField("session") or not force):
+                ours = (await here.locate(self._id)).session
+                if ours.split_seq and not ours.copy:
+                    await absorb(peer, await here.split_of(self._id, ours.split_seq))
+                return await self.run(peer, here)
+        return await here.custody.adopt(here.project, self._adoption, force=force)
+
+    async def run(self, source: Side, target: Side) -> pb.Session:
+        leaving, (workspace, landed) = (
+            (await source.locate(self._id)).session,
+            await self._at(target),
+        )
+        if landed.id and not landed.copy:
+            if leaving.id and not leaving.copy:
+                message = f"both deployments run a session {self._id!r} of their own"
+                raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
+            return landed
+        if not leaving.id:
+            raise session_not_found(self._id)
+        if leaving.copy and leaving.workspace != workspace:
+            raise session_moved(leaving)
+
+        # Most of the log goes while the session runs, and it stops only for a target that is fit.
+        await self._copy(source, target)
+        trial = copy(self._adoption)
+        trial.validate_only = True
+        await target.adopt(trial)
+        fault_point("before_hand_over")
+        self._enter(pb.MOVE_STAGE_WAITING)
+        await source.hand_over(self._id, workspace)
+        fault_point("after_hand_over")
+        self._enter(pb.MOVE_STAGE_COPYING)
+        await self._copy(source, target)
+        fault_point("before_adoption")
+        return await target.adopt(self._adoption)
+
+    async def _at(self, side: Side) -> tuple[str, pb.Session]:
+        found = await side.locate(self._id)
+        return found.workspace, found.session
+
+    async def _copy(self, source: Side, target: Side) -> None:
+        _, held = await self._at(target)
+        # From the last event that the target has, so that another log with this id is noticed.
+        known = {self._id: held.last_seq - 1} if held.id else {}
+        async with aclosing(
+            source.history(pb.HistoryRequest(session_ids=[self._id], known=known))
+        ) as frames:
+            async for frame in frames:
+                for problem in frame.problems:
+                    raise TenureError.of(problem.error)
+                for outcome in await absorb(target, frame):
+                    if isinstance(outcome, TenureError):
+                        raise outcome
+                    if outcome.fork_id:  # The target's log has gone back.
+                        await self._copy(source, target)
+                        return
+                self._progress.events_copied += sum(len(batch.events) for batch in frame.batches)
+                self._progress.bytes_copied += frame.ByteSize()
+                self._progress.events_left = frame.events_behind
+
+    def _enter(self, stage: pb.MoveStage.ValueType) -> None:
+        self._progress.stage = stage
+        self._changed.ring()

@@ -1,0 +1,94 @@
+"""Deployments that share no database, and know each other as peers."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from tenure.cli.stack.ports import free_addresses
+from tenure.client import SyncClient
+from tenure.store.database import open_database
+from tenure.store.tokens import Caller, Role, Tokens
+from tests.support.cluster import Cluster, Service
+from tests.support.shell import Shell
+
+
+class Deployment:
+    def __init__(self, name, folder, database_url, config, **options):
+        self.name, self.directory = name, (folder / "work").resolve()
+        self.directory.mkdir(parents=True)
+        self.cluster = Cluster(folder, database_url, f'workspace = "{name}"\n{config}', **options)
+        self._config = (self.cluster.home / "config.toml").read_text()
+        [address] = free_addresses(1)
+        arguments, log = ["--sync", address], folder / "sync.log"
+        self.sync_service = Service(
+            "sync", address, arguments, self.cluster.environment, log
+        ).launch()
+        self.runner = self.cluster.new_runner().launch()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.sync_service.kill()
+        self.cluster.__exit__()
+
+    def await_ready(self):
+        self.cluster.start(runners=0)
+        self.runner.await_ready()
+        self.sync_service.await_ready()
+
+    def client(self, **options):
+        return self.cluster.client(**options)
+
+    def sync(self, token=None, **options):
+        return SyncClient(self.sync_service.address, token or self.cluster.token, **options)
+
+    def shell(self, home):
+        return Shell(
+            home,
+            self.directory,
+            TENURE_ADDRESS=self.runner.address,
+            TENURE_SYNC_ADDRESS=self.sync_service.address,
+            TENURE_TOKEN=self.cluster.token,
+        )
+
+    def peer_token(self, workspace, project="default"):
+        async def mint():
+            async with open_database(self.cluster.database_url) as database:
+                return await Tokens(database).mint(Caller(Role.PEER, project, workspace))
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, mint()).result()
+
+    def know(self, *peers, at=None):
+        """`at` is an address to reach them by in place of their own, such as a proxy's."""
+        config = self._config
+        for peer in peers:
+            if not (token := self.cluster.home / f"{peer.name}.token").exists():
+                token.write_bytes(f"\ufeff{peer.peer_token(self.name)}\r\n".encode())
+            config += f'\n[peers.{peer.name}]\naddress = "{at or peer.sync_service.address}"'
+            config += f'\ntoken_file = "{token.name}"\n'
+        (draft := self.cluster.home / "draft").write_text(config)
+        draft.replace(self.cluster.home / "config.toml")
+
+    def logs(self):
+        return self.cluster.logs() + self.sync_service.log.read_text()
+
+
+@contextmanager
+def deployments(postgres, folder, config, *names, **options):
+    with ExitStack() as stack:
+        started = [
+            stack.enter_context(
+                Deployment(name, folder / name, postgres.new_database(), config, **options)
+            )
+            for name in names
+        ]
+        for each in started:
+            each.await_ready()
+            each.know(*(other for other in started if other is not each))
+        yield started
+
+
+async def finished(move):
+    return [progress async for progress in move][-1].session
