@@ -32,6 +32,7 @@ create table session (
     parent_id         text collate "C",
     -- Its parent or its subagents may not have heard of its last change. Runners scan for this.
     family_news       boolean not null default false,
+    traceparent       text not null default '',
     -- Set for a copy: the last event that was written here, or -1.
     own_seq           bigint,
     split_seq         bigint not null default 0,

@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 import click
+from opentelemetry import trace
 
 from tenure import v1 as pb
 from tenure.cli.describe import describe_status
 from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
-from tenure.client.connection import Connection
+from tenure.client.connection import Connection, client_span
+from tenure.exporting import exporting
 from tenure.rpc import CODES, Code
 
 P = ParamSpec("P")
@@ -50,7 +52,10 @@ def connected(
                 async with connect(patience_s=FIRST_CALL_PATIENCE_S) as client:
                     return await command(client, *arguments, **options)
 
-            raise click.exceptions.Exit(asyncio.run(with_a_client()) or 0)
+            name = click.get_current_context().command_path
+            with exporting("cli", with_metrics=False), client_span(name, trace.SpanKind.INTERNAL):
+                code = asyncio.run(with_a_client())
+            raise click.exceptions.Exit(code or 0)
 
         return run
 

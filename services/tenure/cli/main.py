@@ -1,5 +1,6 @@
 """The entry point. Every failure leaves here as one line and an exit code."""
 
+import logging
 import os
 import signal
 import sys
@@ -26,7 +27,7 @@ MODULES = {
         "rm",
     ],
     "branching": ["fork", "revert", "shell"],
-    "reports": ["ls", "show", "log", "output", "explain"],
+    "reports": ["ls", "show", "log", "output", "explain", "trace"],
     "syncing": ["sync"],
     "local": ["up", "down", "status", "logs"],
     "deploy": ["serve", "migrate", "token", "prune"],
@@ -57,6 +58,7 @@ def main() -> None:
     from tenure.cli.terminal import say
     from tenure.core.errors import TenureError
 
+    logging.getLogger("opentelemetry").addHandler(logging.NullHandler())  # A collector is away.
     # Bytes that are not UTF-8 arrive as lone surrogates, which no message can hold.
     arguments = [os.fsencode(argument).decode(errors="replace") for argument in sys.argv[1:]]
     try:

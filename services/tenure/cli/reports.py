@@ -2,7 +2,9 @@
 
 import json
 import sys
-from datetime import UTC
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
 
 import click
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -11,6 +13,7 @@ from tenure import v1 as pb
 from tenure.cli.common import json_option, session_argument, with_client
 from tenure.cli.describe import WIDTH, describe_event, describe_status
 from tenure.cli.terminal import out, out_json, out_table, say, visible
+from tenure.cli.timeline import Period, Timeline, draw
 from tenure.client import Client
 from tenure.core.summary import status_name
 from tenure.core.text import one_line
@@ -129,6 +132,27 @@ async def explain(client: Client, session_id: str, turn: int | None, as_json: bo
     out(json.dumps(json.loads(body), indent=2, ensure_ascii=False) if indented else body)
 
 
+@click.command()
+@session_argument
+@json_option
+@with_client
+async def trace(client: Client, session_id: str, as_json: bool) -> None:
+    """Draw a timeline of a session's turns, tools, summaries and takeovers, from its log."""
+
+    def print_(period: Period | None) -> None:
+        if period and as_json:
+            out(json.dumps(asdict(period)))
+        elif period:
+            heading, *rows = map(visible, draw(period, time.time()))
+            began = datetime.fromtimestamp(period.stretches[0].start)
+            out("\n".join([f"{began:%Y-%m-%d %H:%M:%S}  {heading}", *rows]))
+
+    timeline = Timeline()
+    async for event in client.events(session_id):
+        print_(timeline.take(event))
+    print_(timeline.rest())
+
+
 def _fullness(context: pb.GetContextResponse) -> str:
     if not context.context_tokens:
         return f"about {context.tokens} tokens, of an unknown limit" if context.tokens else ""
@@ -139,5 +163,5 @@ def _fullness(context: pb.GetContextResponse) -> str:
     )
 
 
-def _local(time: Timestamp) -> str:
-    return f"{time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"
+def _local(moment: Timestamp) -> str:
+    return f"{moment.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"

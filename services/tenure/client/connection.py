@@ -1,9 +1,11 @@
 """A channel whose calls carry a token and the caller's trace, and wait out an absent service."""
 
 from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 
 import grpc
+from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tenure.client.endpoint import Endpoint
@@ -16,6 +18,18 @@ Response = TypeVar("Response")
 
 CALL_TIMEOUT_S = 30
 _propagator = TraceContextTextMapPropagator()
+_tracer = trace.get_tracer("tenure")
+
+
+def client_span(
+    name: str, kind: trace.SpanKind = trace.SpanKind.CLIENT
+) -> AbstractContextManager[object]:
+    """If the program exports spans. An error's message, which may quote content, stays out."""
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return nullcontext()
+    return _tracer.start_as_current_span(
+        name, kind=kind, record_exception=False, set_status_on_exception=False
+    )
 
 
 class Connection:
@@ -45,7 +59,8 @@ class Connection:
         patience = patience or Patience(self.patience_s)
         while True:
             try:
-                return await method(request, metadata=self._metadata(), timeout=timeout_s)
+                with client_span(type(request).__name__.removesuffix("Request")):
+                    return await method(request, metadata=self._metadata(), timeout=timeout_s)
             except grpc.aio.AioRpcError as error:
                 await patience.pause_or_raise(decode_error(error, self._address))
 

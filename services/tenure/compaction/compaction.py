@@ -12,6 +12,7 @@ from tenure.core.history import is_marker
 from tenure.core.ids import new_id
 from tenure.core.plan import abandon_compaction
 from tenure.faults import fault_point
+from tenure.hosting import metrics
 from tenure.hosting.telemetry import stamp, traceparent_of
 from tenure.llm.errors import ModelError
 from tenure.llm.tokens import count_tokens
@@ -78,6 +79,7 @@ class Compaction:
             await self._commit(
                 pb.PHASE_CONTINUE, None, lambda: [pb.Event(compaction_failed=failed)]
             )
+            metrics.compactions.add(1, {"tenure.outcome": "failed"})
             # A user who asked has now been told that it failed.
             again = error.transient and started.reason == pb.COMPACTION_REASON_AUTO
             retry_after_s = (error.delay_s or 0) if again else None
@@ -98,6 +100,7 @@ class Compaction:
 
         await self._commit(pb.PHASE_CONTINUE, started, ending)
         fault_point("after_checkpoint")
+        metrics.compactions.add(1, {"tenure.outcome": "prepared" if started else "waited_for"})
         return pb.CompactionResult(compacted=True)
 
     async def _commit(

@@ -65,7 +65,7 @@ class Preparer:
                 cut_seq = selection.head[-1].message.seq if selection.head else -1
                 prepared = Prepared(summary, cut_seq)
             except ModelError:  # The compaction itself tries again, and records the error.
-                log.warning("could not prepare a summary for session %s", basis.session_id)
+                log.warning("could not prepare a summary", extra={"session_id": basis.session_id})
         await self._account(basis, summarizer)
         with suppress(TenureError):
             await self._store.finish(basis, preparer_id, prepared)

@@ -82,7 +82,9 @@ class CompactionService:
         except Overtaken:
             return pb.CompactionResult()
         except LeaseLost:
-            log.info("dropped a compaction of session %s: its lease has ended", job.session_id)
+            log.info(
+                "dropped a compaction: its lease has ended", extra={"session_id": job.session_id}
+            )
             raise TenureError(pb.ERROR_REASON_LEASE_LOST, "the runner's lease has ended") from None
 
     def _summarizer(self, job: pb.CompactionJob) -> Summarizer:

@@ -9,11 +9,11 @@ from tenure.core.compaction.prompt import Passes, WindowTooSmall, is_shaped, sum
 from tenure.core.compaction.serialize import SEPARATOR
 from tenure.core.usage import add_usage
 from tenure.hosting.models import Model
-from tenure.llm import spans
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, Overflow, retry_delay_s
 from tenure.llm.providers import Providers
 from tenure.llm.request import RequestBuilder, setup_for
+from tenure.llm.spans import ChatSpan
 from tenure.llm.tokens import count_tokens
 
 # Our count is not the provider's, so a request keeps this far from the limit.
@@ -75,12 +75,12 @@ class Summarizer:
         setup.ClearField("reasoning_effort")  # The little room that a summary has is for its text.
         builder = RequestBuilder(model.name, setup, session_id)
         body = builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
-        draft, span = Draft(), spans.start_chat(otel_context.get_current(), session_id, model)
+        draft, span = Draft(), ChatSpan(otel_context.get_current(), session_id, model, [prompt])
         finish = pb.FINISH_ERROR
         try:
             await self._providers.stream(model, session_id, body, draft)
             finish = draft.finish
             return draft
         finally:
-            spans.end_chat(span, finish, draft.usage)
+            span.end(finish, draft.usage, draft.parts(with_calls=False))
             add_usage(self.usage, draft.usage)

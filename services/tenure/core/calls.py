@@ -110,7 +110,7 @@ def _child(
         call_id=call.id,
         auto_approve=history.auto_approve,
         traceparent=history.last_input.traceparent,
-        model=history.last_model,
+        model=history.last_answer.assistant.model,
     )
     if session.HasField("budget"):
         tasks = sum(each.name == call.name for each in history.open_calls.values())

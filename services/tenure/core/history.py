@@ -55,7 +55,7 @@ class History:
         self.stranded = False  # The session stopped with calls open, as a quarantine leaves them.
         self.consents: dict[str, Consent] = {}
         self.grants: set[bytes] = set()
-        self.last_model = ""
+        self.last_answer = pb.Message()
         self.media_from_seq: dict[str, int] = {}  # By model: it has refused what came before.
         self.failed_answer: pb.AnswerEnded | None = None
         self.reported: Reported | None = None
@@ -79,8 +79,8 @@ class History:
             case "turn_started":
                 turn = event.turn_started
                 self._answer_index = len(self.messages)
-                self.open_answer = self._add(turn.message_id, event)
-                self.open_answer.assistant.model = self.last_model = turn.model
+                self.open_answer = self.last_answer = self._add(turn.message_id, event)
+                self.open_answer.assistant.model = turn.model
                 if turn.setup_hash != self.setup_hash or self._start_changed:
                     self.signed_from_seq, self._start_changed = event.seq, False
                 self.step, self.setup_hash = turn.step, turn.setup_hash

@@ -3,6 +3,7 @@
 from tenure import v1 as pb
 
 CONTINUE = "continue"
+CONTINUATION_PREFIX = "continue_"  # Of that input's id. The lost execution's id follows.
 
 SYSTEM_PROMPT = """\
 You are a software agent. You work in a directory, with tools to read, search, edit and run what \
@@ -60,4 +61,4 @@ CHECKPOINT_CLOSING = "Carry on from where the recent context ends."
 
 def is_continuation(given: pb.Input) -> bool:
     """Whether a recovery added the input, and not a user."""
-    return given.text == CONTINUE and given.id.startswith("continue_")
+    return given.text == CONTINUE and given.id.startswith(CONTINUATION_PREFIX)

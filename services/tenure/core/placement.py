@@ -1,7 +1,7 @@
 """Which runner gets which session."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # A session that is woken this often without finishing a turn is quarantined.
 MAX_WAKE_ATTEMPTS = 10
@@ -18,6 +18,8 @@ class Candidate:
     session_id: str
     workspace: str
     wake_attempts: int
+    waited_s: float = field(default=0, compare=False)
+    traceparent: str = ""
 
 
 @dataclass(slots=True)

@@ -147,6 +147,7 @@ def _arrive(session: pb.Session, arrived: pb.SessionArrived, seq: int) -> None:
 
 def _admit(session: pb.Session, admitted: pb.InputAdmitted) -> None:
     session.inbox_size += 1
+    session.traceparent = admitted.input.traceparent
     session.title = session.title or one_line(admitted.input.text, TITLE_WIDTH)
     if admitted.input.HasField("call"):
         session.only_errands |= session.status in STOPPED

@@ -54,6 +54,8 @@ def _handler(
         GetMessageClass(method.input_type),
     )
 
+    begins_traces = Role.SERVICE not in roles  # Heartbeats and renewals would be only noise.
+
     def decode(data: bytes) -> object:
         try:
             return request_class.FromString(data)
@@ -63,13 +65,13 @@ def _handler(
 
     async def unary(data: bytes, call: Call) -> object:
         metadata: dict[str, Any] = dict(call.invocation_metadata() or ())
-        async with _serving(name, metadata, call):
+        async with _serving(name, metadata, call, begins_traces):
             caller = await authenticator.check(metadata, roles)
             return await serve(decode(data), caller)
 
     async def streaming(given: Any, call: Call) -> None:
         metadata: dict[str, Any] = dict(call.invocation_metadata() or ())
-        async with _serving(name, metadata, call):
+        async with _serving(name, metadata, call, begins_traces):
             caller: Caller = await authenticator.check(metadata, roles)
             asked = (
                 (decode(data) async for data in given) if method.client_streaming else decode(given)
@@ -88,9 +90,13 @@ def _handler(
 
 
 @asynccontextmanager
-async def _serving(name: str, metadata: Mapping[str, str], call: Call) -> AsyncIterator[None]:
+async def _serving(
+    name: str, metadata: Mapping[str, str], call: Call, begins_traces: bool
+) -> AsyncIterator[None]:
     parent = context_of(metadata.get("traceparent", ""))
-    span = tracer.start_span(name, parent, trace.SpanKind.SERVER, {"rpc.system": "grpc"})
+    span: trace.Span = trace.INVALID_SPAN
+    if parent or begins_traces:
+        span = tracer.start_span(name, parent, trace.SpanKind.SERVER, {"rpc.system": "grpc"})
     restore = otel_context.attach(trace.set_span_in_context(span, parent))
     try:
         yield

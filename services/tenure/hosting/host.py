@@ -15,13 +15,14 @@ import uvloop
 
 from tenure.concurrency import Background
 from tenure.core import limits
+from tenure.exporting import exporting
 from tenure.home import home
 from tenure.hosting.auth import Authenticator
 from tenure.hosting.config import Config, ConfigFile
 from tenure.hosting.handlers import Served, handlers
 from tenure.hosting.health import REFLECTION, Health, Reflection
+from tenure.hosting.logs import start_logging
 from tenure.hosting.network import bind, dialling
-from tenure.hosting.telemetry import telemetry
 from tenure.rpc import open_channel
 from tenure.store.database import Database, open_database
 from tenure.store.migrate import migrate
@@ -108,7 +109,8 @@ def run_host(name: str, database_url: str, serve: Callable[[Host], Awaitable[Non
         async with open_database(database_url, config.current().database.pool_size) as database:
             await serve(Host(config, config.current(), database, stopping, hurrying))
 
-    with telemetry(name):
+    start_logging(name)
+    with exporting(name):
         migrate(database_url)
         uvloop.run(main())
 

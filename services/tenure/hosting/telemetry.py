@@ -1,9 +1,7 @@
-"""Spans and logs. Spans cost next to nothing unless an OTLP endpoint is set."""
+"""Spans. They cost next to nothing unless they are exported, and hold content only on request."""
 
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -12,12 +10,19 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tenure import v1 as pb
 from tenure.rpc import Metadata
 
+OPERATION = "gen_ai.operation.name"
+CONVERSATION = "gen_ai.conversation.id"
+CAPTURES_CONTENT = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") == "true"
+CONTENT_CHARACTERS = 4096  # A batch of spans must fit in a collector's 4 MiB.
+
 tracer = trace.get_tracer("tenure")
 _propagator = TraceContextTextMapPropagator()
 
 
 def context_of(traceparent: str) -> Context:
-    return _propagator.extract({"traceparent": traceparent}, Context())
+    return (
+        _propagator.extract({"traceparent": traceparent}, Context()) if traceparent else Context()
+    )
 
 
 def traceparent_of(context: Context | None = None) -> str:
@@ -45,31 +50,15 @@ def mark_failed(span: trace.Span, kind: str) -> None:
     span.set_status(trace.StatusCode.ERROR)
 
 
-@contextmanager
-def telemetry(role: str) -> Iterator[None]:
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {role} %(levelname)s %(message)s")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    if not _otlp_setting("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        yield
-        return
-
-    # Imported here, as they would slow every start that does not trace.
-    from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    transport = over_http if _otlp_setting("PROTOCOL").startswith("http") else over_grpc
-    provider = TracerProvider(resource=Resource.create({"service.name": f"tenure-{role}"}))
-    provider.add_span_processor(BatchSpanProcessor(transport.OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
-    try:
-        yield
-    finally:
-        provider.shutdown()
+def set_content(span: trace.Span, name: str, content: Callable[[], str]) -> None:
+    if CAPTURES_CONTENT and span.is_recording():
+        span.set_attribute(name, content()[:CONTENT_CHARACTERS])
 
 
-def _otlp_setting(name: str) -> str:
-    general = os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", general)
+def about_lease(lease: pb.Lease) -> dict[str, str | bool]:
+    return {
+        CONVERSATION: lease.session_id,
+        "tenure.execution.id": lease.execution_id,
+        "tenure.owner.id": lease.owner_id,
+        "tenure.recovery": bool(lease.recovery_input_id),
+    }

@@ -48,7 +48,10 @@ class RequestBuilder:
     @classmethod
     def of_turn(cls, setup: pb.RequestSetup, session_id: str, history: History) -> Self:
         """For the turn that has just started in `history`, and for those that extend it."""
-        model, baseline = history.last_model, history.epoch.baseline if history.epoch else ""
+        model, baseline = (
+            history.last_answer.assistant.model,
+            history.epoch.baseline if history.epoch else "",
+        )
         media_from_seq = history.media_from_seq.get(model, 0)
         return cls(model, setup, session_id, baseline, history.signed_from_seq, media_from_seq)
 

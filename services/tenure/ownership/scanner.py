@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from datetime import UTC, datetime, timedelta
 
 from tenure import v1 as pb
@@ -9,6 +10,8 @@ from tenure.concurrency import Batcher, Bell
 from tenure.core.errors import TenureError
 from tenure.core.placement import MAX_WAKE_ATTEMPTS, Candidate, place
 from tenure.core.summary import ACTIVE, status_event
+from tenure.hosting import metrics
+from tenure.hosting.telemetry import about_lease, context_of, tracer
 from tenure.ownership.attachments import Attachments
 from tenure.store.append import Appender, Refusal
 from tenure.store.commit import Commit
@@ -57,6 +60,7 @@ class Scanner:
     async def recover(self) -> list[str]:
         if ended := await self._leases.reap():
             log.info("recovering %d sessions whose leases ended", len(ended))
+            metrics.takeovers.add(len(ended))
         await self.place(preferred="")
         return ended
 
@@ -66,13 +70,14 @@ class Scanner:
 
     async def _place_round(self, callers: list[str]) -> list[list[pb.Lease]]:
         granted: list[pb.Lease] = []
-        candidates = await self._leases.candidates()
+        asked_at, candidates = time.time(), await self._leases.candidates()
         if hopeless := [each for each in candidates if each.wake_attempts >= MAX_WAKE_ATTEMPTS]:
             await asyncio.gather(*map(self._quarantine, hopeless))
         if candidates := [each for each in candidates if each.wake_attempts < MAX_WAKE_ATTEMPTS]:
             runners = await self._runners.loads(HEARD_WITHIN_S)
             if owners := place(candidates, runners, next(filter(None, callers), "")):
                 granted = await self._leases.grant(owners)
+                _observe(granted, candidates, asked_at)
         return [granted] * len(callers)
 
     async def _quarantine(self, candidate: Candidate) -> None:
@@ -86,7 +91,8 @@ class Scanner:
         if session.status in ACTIVE and candidate in await self._leases.candidates():
             commit = Commit(session, [status_event(pb.STATUS_FAILED, failure)])
             if not isinstance(await self._appender.append(commit), Refusal):
-                log.warning("session %s is quarantined", session.id)
+                about = {"session_id": session.id, "traceparent": session.traceparent}
+                log.warning("the session is quarantined", extra=about)
                 await self._leases.give_up_recovery(session.id, message)
 
     async def _deliver(self) -> None:
@@ -108,3 +114,17 @@ class Scanner:
         if now - last > SETTLE or self._database.failures != self._failures_seen:
             self._steady_since, self._failures_seen = now, self._database.failures
         self._scanned_at = now
+
+
+def _observe(granted: list[pb.Lease], candidates: list[Candidate], asked_at: float) -> None:
+    """Each grant is a span in its session's trace, as long as the wait for it."""
+    by_id = {candidate.session_id: candidate for candidate in candidates}
+    for lease in granted:
+        candidate = by_id[lease.session_id]
+        since = asked_at - candidate.waited_s
+        metrics.queue_wait.record(time.time() - since, {"tenure.workspace": candidate.workspace})
+        if candidate.traceparent:
+            parent = context_of(candidate.traceparent)
+            tracer.start_span(
+                "lease", parent, attributes=about_lease(lease), start_time=int(since * 1e9)
+            ).end()

@@ -16,6 +16,7 @@ from tenure.core.errors import TenureError
 from tenure.core.phases import Phase
 from tenure.core.summary import status_event
 from tenure.core.text import output_budget
+from tenure.hosting import metrics
 from tenure.hosting.telemetry import stamp
 from tenure.llm.providers import Providers
 from tenure.runner.agent import Setup
@@ -58,6 +59,12 @@ class Execution:
         self._spans = ExecutionSpans(lease)
         self._turn: Turn | None = None
 
+    @property
+    def about(self) -> dict[str, str]:
+        """For the log."""
+        traceparent = self._journal.history.last_input.traceparent
+        return {"session_id": self.lease.session_id, "traceparent": traceparent}
+
     def nudge(self, *, reread: bool) -> None:
         """Plan again; with `reread`, after a look at the log and the lease."""
         self._reread |= reread
@@ -73,7 +80,7 @@ class Execution:
         except TenureError as error:
             await self._fail(error.failure)
         except Exception:
-            log.exception("session %s failed", self.lease.session_id)
+            log.exception("the execution failed", extra=self.about)
             message = "the runner failed; its log has the details"
             await self._fail(pb.Failure(reason=pb.ERROR_REASON_INTERNAL, message=message))
         finally:
@@ -81,6 +88,9 @@ class Execution:
             if self._turn:
                 self._turn.close()
             self._spans.end(self._journal.session)
+        if self._journal.session.status == pb.STATUS_FAILED:  # Its message may quote content.
+            reason = pb.ErrorReason.Name(self._journal.session.error.reason)
+            log.warning("the session failed: %s", reason, extra=self.about)
         return self._journal.session
 
     async def _work(self) -> None:
@@ -90,6 +100,9 @@ class Execution:
         recovery_input_id = self.lease.recovery_input_id
         if recovery_input_id and not plan.needs_recovery(journal.history, recovery_input_id):
             recovery_input_id = ""
+        if recovery_input_id:
+            log.info("taking the session over", extra=self.about)
+            self._spans.end_predecessors(journal.session, journal.history)
         while not self.leaving:
             if COMPACTION in self._workers.collect() or self._reread:
                 self._reread = False
@@ -156,12 +169,14 @@ class Execution:
             events = [status_event(pb.STATUS_BUSY), *events]
         contents = [] if setup.hash == history.setup_hash else [setup.content]
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
-            self._turn, parent = turn, self._spans.begin_turn(ask.traceparent, ask.step)
+            self._turn, parent = turn, self._spans.begin_turn(session, history)
             builder, messages = setup.builder(session.id, history), history.messages
             wanted = builder.wanted(messages)
             files = await self._journal.stored(wanted) if wanted else {}
             body = builder.body(messages, len(messages) - 1, files)
             self._workers.stream(turn, turn.stream(self._runtime.providers, body, parent))
+            if ask.attempt == 1:
+                metrics.turn_overhead.record(time.monotonic() - self._workers.idle_since)
             self._compactor.turn_started(turn.started.seq, history, setup, parent)
             kit.tools.forget_calls()
 
@@ -174,7 +189,7 @@ class Execution:
 
     def _compact(self, need: Need, setup: Setup) -> None:
         session, history = self._journal.session, self._journal.history
-        parent = self._spans.between_turns(history.last_input.traceparent)
+        parent = self._spans.between_turns(session, history.last_input.traceparent)
         self._workers.compact(
             self._compactor.compact(need, session.last_seq, history, setup, parent)
         )
@@ -187,7 +202,7 @@ class Execution:
         if work.events and not await self._commit(work.events, work.phase):
             return
         for call in work.calls:
-            parent = self._spans.current_turn(history.last_input.traceparent, history.step)
+            parent = self._spans.current_turn(session, history)
             self._workers.call(call, partial(kit.tools.run, call, output_budget(window), parent))
 
     async def _wait(self, wait: plan.Wait) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from tenure import v1 as pb
 from tenure.concurrency import Background, Bell, first_of
 from tenure.core.summary import owes_work
+from tenure.hosting import metrics
 from tenure.runner.execution import Execution, Runtime
 from tenure.runner.link import OwnershipLink
 from tenure.store.journal import LeaseLost
@@ -49,6 +50,7 @@ class Executions:
             task = self._background.spawn(self._run(execution))
             task.add_done_callback(lambda _: self._ended(lease, task))
             self._held[lease.execution_id] = execution, task
+            metrics.leases.add(1)
 
     def reconsider(self, *, reread: bool = False) -> None:
         for execution, _ in self._held.values():
@@ -58,7 +60,7 @@ class Executions:
         for execution_id in execution_ids:
             execution, task = self._held.get(execution_id, (None, None))
             if execution and task and not (execution.leaving or task.cancelling()):
-                log.warning("lost the lease of session %s", execution.lease.session_id)
+                log.warning("lost the lease", extra=execution.about)
                 execution.shut_down()  # A cancelled query can take seconds to end.
                 task.cancel()
 
@@ -84,6 +86,7 @@ class Executions:
 
     def _ended(self, lease: pb.Lease, task: asyncio.Task[None]) -> None:
         del self._held[lease.execution_id]
+        metrics.leases.add(-1)
         self._one_ended.ring()
         if task.cancelled() or task.exception():
             # If the lease still stands, the next renewal would keep it alive with nobody on it.

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from opentelemetry import trace
 from opentelemetry.context import Context
 
 from tenure import v1 as pb
@@ -13,10 +12,10 @@ from tenure.core.files import TEXT, files_in
 from tenure.core.history import History
 from tenure.core.ids import new_id
 from tenure.core.plan import Ask
-from tenure.llm import spans
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, Rejected, retry_delay_s
 from tenure.llm.providers import Providers
+from tenure.llm.spans import ChatSpan
 from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
 from tenure.runner.hub import Hub, LiveAnswer, birth_of
@@ -33,7 +32,7 @@ class Turn:
         self._live = LiveAnswer(
             birth_of(session), self.id, -1, draft.text.utf8, draft.reasoning.utf8
         )
-        self._span: trace.Span = trace.INVALID_SPAN
+        self._span: ChatSpan | None = None
         self.started = pb.Event(
             turn_started=pb.TurnStarted(
                 message_id=self.id,
@@ -45,7 +44,7 @@ class Turn:
         )
 
     async def stream(self, providers: Providers, body: bytes, parent: Context) -> None:
-        self._span = spans.start_chat(parent, self._session_id, self._setup.model)
+        self._span = ChatSpan(parent, self._session_id, self._setup.model, self._ask.texts)
         self._live.seq = self.started.seq
         self._hub.begin_answer(self._session_id, self._live)
         await providers.stream(self._setup.model, self._session_id, body, self._draft)
@@ -61,7 +60,8 @@ class Turn:
         except asyncio.CancelledError:
             ended.finish = pb.FINISH_INTERRUPTED if interrupted else pb.FINISH_ABANDONED
             ended.parts.extend(draft.parts(with_calls=False) if interrupted else ())
-        spans.end_chat(self._span, ended.finish, ended.usage)
+        if self._span:
+            self._span.end(ended.finish, ended.usage, ended.parts)
         return ended
 
     def close(self) -> None:

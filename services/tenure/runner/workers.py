@@ -43,6 +43,7 @@ class Workers:
         self._recorders: dict[str, Callable[[asyncio.Task[Any]], None]] = {}
         self.running: dict[str, asyncio.Task[Any]] = {}
         self.commit_by = 0.0  # When what is recorded must be durable.
+        self.idle_since = time.monotonic()
 
     def stream(self, turn: Turn, work: Coroutine[None, None, None]) -> None:
         self._start(turn.id, work, partial(self._record_answer, turn))
@@ -90,9 +91,13 @@ class Workers:
             work.close()
             raise LeaseLost
         self.running[work_id], self._recorders[work_id] = asyncio.create_task(work), record
-        self.running[work_id].add_done_callback(self._bell.ring)
+        self.running[work_id].add_done_callback(self._finished)
         if self._stop.reason:
             self.stop(self._stop.reason)
+
+    def _finished(self, _: object) -> None:
+        self.idle_since = time.monotonic()
+        self._bell.ring()
 
     def _record_answer(self, turn: Turn, stream: asyncio.Task[None]) -> None:
         ended = turn.ending(stream, interrupted=self._stop.reason == notes.INTERRUPTED)

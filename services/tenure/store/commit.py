@@ -207,6 +207,7 @@ def _columns_of(session: pb.Session) -> Json:
         "directory": session.directory,
         "parent_id": session.parent.session_id or None,
         "family_news": has_kin(session) and not session.copy,
+        "traceparent": session.traceparent,
         "copy": session.copy,
         "split_seq": session.split_seq,
     }

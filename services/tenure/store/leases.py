@@ -13,10 +13,10 @@ PHASES_BY_NAME = {name: phase for phase, name in phases.NAMES.items()}
 
 # Only as many as the workspace's runners could hold, however long its backlog.
 CANDIDATES: Final = """
-select s.id, workspace, s.wake_attempts
+select s.id, workspace, s.wake_attempts, date_part('epoch', now() - s.time_updated), s.traceparent
 from (select workspace, sum(capacity) as places from runner group by workspace) as w,
 lateral (
-    select id, wake_attempts, time_updated from session
+    select id, wake_attempts, time_updated, traceparent from session
     where turn_owed and session.workspace = w.workspace
     order by wake_attempts, time_updated limit least(w.places, 1000)
 ) as s

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tenure import v1 as pb
 from tenure.concurrency import Background, Bell
 from tenure.core.errors import TenureError
+from tenure.hosting import metrics
 from tenure.hosting.config import ConfigFile
 from tenure.store.links import LinkKey, Links
 from tenure.sync.follower import Follower
@@ -27,10 +28,6 @@ class Followers:
         self._config, self._background = config, background
         self._held: dict[LinkKey, tuple[Follower, asyncio.Task[None]]] = {}
         self._due = Bell()
-
-    @property
-    def links(self) -> dict[LinkKey, pb.Link]:
-        return {key: follower.link for key, (follower, _) in self._held.items()}
 
     def look_now(self) -> None:
         self._due.ring()
@@ -56,4 +53,16 @@ class Followers:
                     replace(self._here, project=key.project), self._config, key.peer
                 )
                 self._held[key] = follower, self._background.spawn(follower.follow_forever())
-            await self._links.report(self._holder_id, key, self._held[key][0].link)
+            link, about = (
+                self._held[key][0].link,
+                {"tenure.project": key.project, "tenure.peer": key.peer},
+            )
+            await self._links.report(self._holder_id, key, link)
+            if link.HasField("heard_time"):
+                # While the peer is silent, the copy may be as old as that silence.
+                silent_s = time.time() - link.heard_time.ToMilliseconds() / 1000
+                connected = link.state != pb.LINK_STATE_CONNECTING
+                metrics.sync_lag.set(
+                    link.lag.ToMilliseconds() / 1000 if connected else silent_s, about
+                )
+                metrics.sync_behind.set(link.events_behind, about)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import psycopg
-from opentelemetry import trace
 
 from tenure import v1 as pb
 from tenure.core import commands, moves
 from tenure.core.errors import TenureError
 from tenure.core.forks import Prefix
 from tenure.faults import fault_point
+from tenure.hosting.telemetry import CONVERSATION, tracer
 from tenure.store.append import Refusal
 from tenure.store.commit import Commit, ReplayCommit
 from tenure.store.exchange import Exchange
@@ -25,8 +25,19 @@ class Replayer:
 
     async def replay(self, project: str, request: pb.ReplayRequest) -> pb.ReplayResponse:
         moves.check_batch(events := list(request.events))
+        # An error's message may quote content, so it is kept out of the span.
+        with tracer.start_as_current_span(
+            "replay",
+            attributes=_about(events),
+            record_exception=False,
+            set_status_on_exception=False,
+        ):
+            return await self._replay(project, events, request)
+
+    async def _replay(
+        self, project: str, events: list[pb.Event], request: pb.ReplayRequest
+    ) -> pb.ReplayResponse:
         response = pb.ReplayResponse(session_id=events[0].session_id)
-        _describe_span(events)
         while True:
             session = await self._find(response.session_id, project)
             news = await self._news(session, events, request.previous_id)
@@ -117,9 +128,10 @@ async def _interruption(head: Head) -> Commit | None:
     return Commit(head.session, events, phase=pb.PHASE_CANCELLING) if events else None
 
 
-def _describe_span(events: Sequence[pb.Event]) -> None:
-    if (span := trace.get_current_span()).is_recording():
-        span.set_attribute("gen_ai.conversation.id", events[0].session_id)
-        span.set_attribute("tenure.replay.count", len(events))
-        span.set_attribute("tenure.replay.first_seq", events[0].seq)
-        span.set_attribute("tenure.replay.last_seq", events[-1].seq)
+def _about(events: Sequence[pb.Event]) -> dict[str, str | int]:
+    return {
+        CONVERSATION: events[0].session_id,
+        "tenure.replay.count": len(events),
+        "tenure.replay.first_seq": events[0].seq,
+        "tenure.replay.last_seq": events[-1].seq,
+    }

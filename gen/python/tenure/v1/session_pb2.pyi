@@ -125,6 +125,7 @@ class Session(_message.Message):
     MOVE_TO_FIELD_NUMBER: _builtins.int
     ARRIVAL_SEQ_FIELD_NUMBER: _builtins.int
     SPLIT_SEQ_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -169,6 +170,8 @@ class Session(_message.Message):
     """Its last `SessionArrived`; 0 if there is none."""
     split_seq: _builtins.int
     """Its last forced move; 0 if there is none."""
+    traceparent: _builtins.str
+    """That of its latest input."""
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set while failed or retrying."""
@@ -189,7 +192,9 @@ class Session(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def update_time(self) -> _timestamp_pb2.Timestamp:
-        """When the status, the inbox, an approval, the model or the checkpoint last changed."""
+        """When the status, the inbox, an approval, a setting or the checkpoint last changed, or a
+        runner was lost.
+        """
 
     @_builtins.property
     def compaction(self) -> Global___CompactionSettings: ...
@@ -250,10 +255,11 @@ class Session(_message.Message):
         move_to: _builtins.str = ...,
         arrival_seq: _builtins.int = ...,
         split_seq: _builtins.int = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "compaction", b"compaction", "create_time", b"create_time", "error", b"error", "parent", b"parent", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "traceparent", b"traceparent", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -163,6 +163,7 @@ begin
             directory = coalesce(c.summary->>'directory', directory),
             parent_id = case when c.summary is null then parent_id else c.summary->>'parent_id' end,
             family_news = coalesce((c.summary->>'family_news')::boolean, family_news),
+            traceparent = coalesce(c.summary->>'traceparent', traceparent),
             split_seq = coalesce((c.summary->>'split_seq')::bigint, split_seq),
             own_seq = case when c.replayed then least(own_seq, s.last_seq)
                            when (c.summary->>'copy')::boolean then final_seq end,

@@ -25,5 +25,6 @@ begin
     on conflict (session_id) do update set wake_pending = true;
 
     return query
-    update session set turn_owed = status in ('busy', 'retrying') where id = any(ended) returning id;
+    update session set turn_owed = status in ('busy', 'retrying'), time_updated = now()
+    where id = any(ended) returning id;
 end $$;
