@@ -13,7 +13,7 @@ create table session (
     workspace         text not null,
     directory         text not null,
     status            text not null default 'idle'
-        check (status in ('idle', 'busy', 'retrying', 'waiting', 'interrupted', 'failed')),
+        check (status in ('idle', 'busy', 'retrying', 'waiting', 'interrupted', 'failed', 'other')),
     last_seq          bigint not null default -1,
     -- A `Session` message, and the last event of the commit that wrote it.
     summary           bytea not null default '',

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from tenure.cli.stack.ports import free_addresses
 from tenure.client import SyncClient
+from tenure.core import limits
 from tenure.store.database import open_database
 from tenure.store.tokens import Caller, Role, Tokens
 from tests.support.cluster import Cluster, Service
@@ -92,3 +93,14 @@ def deployments(postgres, folder, config, *names, **options):
 
 async def finished(move):
     return [progress async for progress in move][-1].session
+
+
+async def history(deployment, known=None, **options):
+    """The events by session, and the content."""
+    logs, pieces = {}, []
+    async for frame in deployment.syncing.history(known, **options):
+        assert frame.ByteSize() < 4 * limits.MIB
+        pieces += frame.contents
+        for batch in frame.batches:
+            logs.setdefault(batch.events[0].session_id, []).extend(batch.events)
+    return logs, pieces

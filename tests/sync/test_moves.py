@@ -13,7 +13,7 @@ from tenure.rpc import bearer
 from tenure.testing import Call, Gate, Reply
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
 from tests.support.chat import Chat
-from tests.support.deployments import finished
+from tests.support.deployments import finished, history
 from tests.support.waiting import eventually
 
 NOWHERE = "127.0.0.1:1"
@@ -243,3 +243,61 @@ async def test_after_a_forced_steal_the_old_owners_events_become_a_fork(
     )
     assert await chat.events() == theirs
     assert (await chat.get()).usage == (await moved.get()).usage
+
+
+async def test_a_copy_of_another_log_with_that_id_stops_a_move_in_time(
+    laptop, cloud, chat, directory
+):
+    await chat.call(Call("glob", pattern="x"))
+    await cloud.syncing.start()
+    await eventually(lambda: cloud.cluster.sql("select 1 from session where last_seq > 5"))
+    await laptop.sessions.delete_session(chat.id)
+    await laptop.sessions.create_session(directory, session_id=chat.id)
+    with pytest.raises(TenureError, match="another event"):
+        await finished(move("push", laptop, cloud, chat.id))
+    assert await owners(chat.id, laptop, cloud) == ["laptop"]
+
+
+async def seized(laptop, cloud, chat):
+    await cloud.syncing.replay(await chat.events(), contents=(await history(laptop))[1])
+    await finished(cloud.syncing.steal(chat.id, force=True))
+
+
+async def test_an_old_owner_stops_though_the_session_was_forced_twice(laptop, cloud, chat):
+    await seized(laptop, cloud, chat)
+    await chat.call(Call("glob", pattern="x"))
+    async with grpc.aio.insecure_channel(cloud.sync_service.address) as channel:
+        request = pb.HandOverRequest(session_id=chat.id, workspace="third")
+        await SyncServiceStub(channel).HandOver(request, metadata=bearer(cloud.peer_token("third")))
+    for peer in ("", "laptop"):
+        await finished(cloud.syncing.steal(chat.id, peer, force=True))
+    assert await owners(chat.id, laptop, cloud) == ["cloud"]
+
+
+async def test_a_split_that_was_cut_short_loses_no_later_work(laptop, cloud, chat):
+    await seized(laptop, cloud, chat)
+    await chat.prompt("first", resume=False)
+    laptop.sync_service.kill()
+    await laptop.sync_service.start(TENURE_FAULT="after_split_fork:1:SIGKILL")
+    async with cloud.sync(patience_s=0) as impatient:
+        with pytest.raises(TenureError):
+            await finished(impatient.steal(chat.id, "laptop"))
+    await laptop.sync_service.start()
+    await finished(laptop.syncing.steal(chat.id, force=True))
+    await chat.prompt("second", resume=False)
+    await finished(cloud.syncing.steal(chat.id, "laptop"))
+    assert await owners(chat.id, laptop, cloud) == ["cloud"]
+    assert laptop.cluster.sql("select 1 from session_event where position('second' in data) > 0")
+
+
+async def test_the_old_owners_subagents_stop_with_it(laptop, cloud, chat, model):
+    model.script(None, Reply(gate := Gate()))
+    chat.script(Reply(calls=[Call("task", agent="default", prompt="work")]), "done")
+    await chat.prompt()
+    await gate.reached()
+    await chat.until(lambda update: update.event.status_changed.parked)
+    [child] = (await chat.get()).children
+    await seized(laptop, cloud, chat)
+    await finished(cloud.syncing.steal(chat.id, "laptop"))
+    assert (await laptop.sessions.wait(child.session_id)).status == pb.STATUS_INTERRUPTED
+    await chat.through(cloud.sessions).settled()

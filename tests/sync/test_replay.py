@@ -10,26 +10,15 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.client import TenureError
-from tenure.core import limits
 from tenure.core.files import content_of
 from tenure.rpc import bearer, decode_error
 from tenure.sync.main import SYNC_SERVICE
 from tenure.testing import Call, Refusal, Reply
 from tests.support.chat import PNG, Chat, compact
+from tests.support.deployments import finished, history
 
 # An event of a kind, and with a field, that this release does not know.
 FROM_THE_FUTURE = b"\xc2\x3e\x03new"
-
-
-async def history(deployment, known=None, **options):
-    """The events by session, and the content."""
-    logs, pieces = {}, []
-    async for frame in deployment.syncing.history(known, **options):
-        assert frame.ByteSize() < 4 * limits.MIB
-        pieces += frame.contents
-        for batch in frame.batches:
-            logs.setdefault(batch.events[0].session_id, []).extend(batch.events)
-    return logs, pieces
 
 
 def event(session_id, seq, body=b"", **fields):
@@ -151,6 +140,39 @@ async def test_a_peers_token_reaches_only_its_project_and_speaks_only_for_itself
             await peer.replay([event("new", 0, session_created={"workspace": "x"})], "x")
 
 
+async def test_a_peer_passes_on_only_what_is_its_to_pass_on(cloud):
+    log = [event("s", 0, session_created={"workspace": "a"}), event("s", 1, resume_requested={})]
+    async with (
+        cloud.sync(cloud.peer_token("b")) as carrier,
+        cloud.sync(cloud.peer_token("c")) as stranger,
+    ):
+        await carrier.replay(log[:1])
+        with pytest.raises(TenureError, match="belongs to workspace a, not to c"):
+            await stranger.replay(log)
+        assert (await carrier.replay(log)).last_seq == 1
+
+
+async def test_odd_events_spoil_no_other_sessions_replay_and_reach_no_other_session(cloud):
+    def log(name, **body):
+        return [
+            event(name, 0, session_created={"directory": str(cloud.directory)}),
+            event(name, 1, **body),
+        ]
+
+    future, overflow, forged = await asyncio.gather(
+        cloud.syncing.replay(log("future", status_changed={"status": 99})),
+        cloud.syncing.replay(log("overflow", input_cancelled={"pinned_bytes": -(2**31)})),
+        cloud.syncing.replay(log("forged", child_changed={"approvals": [{"child_id": "victim"}]})),
+        return_exceptions=True,
+    )
+    assert (future.last_seq, overflow.reason, forged.last_seq) == (
+        1,
+        pb.ERROR_REASON_UNDECODABLE,
+        1,
+    )
+    assert not (await finished(cloud.syncing.steal("forged", force=True))).approvals
+
+
 async def wander(chat, rng, directory):
     """Returns the session, or a fork of it, in some state."""
     client, calls = chat.client, [Call("glob", pattern="*"), Call("bash", command="seq 20000")]
@@ -190,7 +212,7 @@ async def wander(chat, rng, directory):
 
 async def observed(chat):
     session = await chat.get()
-    for local in ("create_time", "update_time", "copy"):
+    for local in ("create_time", "update_time", "copy", "copied_from"):
         session.ClearField(local)
     context = await chat.client.context(chat.id)
     return session, await chat.messages(), await chat.inbox(), context.baseline, context.messages

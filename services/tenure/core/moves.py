@@ -40,11 +40,16 @@ def check_batch(events: Sequence[pb.Event]) -> None:
 
 
 def check_owner(session: pb.Session, events: Sequence[pb.Event], request: pb.ReplayRequest) -> None:
-    """`events` are those of the request that are new here."""
+    """`events` are those that are new here. A relay without an owner is this side's own doing."""
     holder = session.workspace
     if session.last_seq >= 0 and not session.copy and not is_forced(events[0]):
         raise _wrong_owner(events[0], f"{holder}, and runs here")
-    for event in () if request.relayed else events:
+    if request.relayed:
+        entitled = {"", holder, session.copied_from, *(e.session_moved.workspace for e in events)}
+        if session.last_seq >= 0 and request.owner not in entitled:
+            raise _wrong_owner(events[0], f"{holder}, not to {request.owner}")
+        return
+    for event in events:
         taker = event.session_created.workspace or event.session_forked.workspace
         holder = event.session_moved.workspace if is_forced(event) else taker or holder
         if holder != request.owner:

@@ -15,7 +15,9 @@ TITLE_WIDTH = 80
 
 
 def status_name(status: pb.Status.ValueType) -> str:
-    return pb.Status.Name(status).removeprefix("STATUS_").lower()
+    known = status in ACTIVE or status in STOPPED or status == pb.STATUS_WAITING
+    # A copy may have one of a later release.
+    return pb.Status.Name(status).removeprefix("STATUS_").lower() if known else "other"
 
 
 def status_event(
@@ -139,8 +141,9 @@ def _arrive(session: pb.Session, arrived: pb.SessionArrived, seq: int) -> None:
         arrived.agent,
     )
     session.copy, session.arrival_seq = False, seq
-    for child in session.children:  # Its kin stay where they are.
-        _remove(session.approvals, "child_id", child.session_id)
+    session.ClearField("copied_from")
+    for child_id in {each.child_id for each in session.approvals} - {""}:  # Its kin stay behind.
+        _remove(session.approvals, "child_id", child_id)
     session.ClearField("children")
     session.ClearField("parent")
 

@@ -120,7 +120,8 @@ class Control:
             events = [pb.Event(approval_answered=answer)]
             if not approval.child_id:
                 return client_commit(session, events + family.unpark(session))
-            await self.answer(approval.child_id, session.project, answer)
+            if any(child.session_id == approval.child_id for child in session.children):
+                await self.answer(approval.child_id, session.project, answer)
             return client_commit(session, family.with_status(session, events))
 
         return await self.amend(session_id, project, commit)

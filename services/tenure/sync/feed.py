@@ -10,6 +10,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.files import stored_by
+from tenure.core.moves import is_forced
 from tenure.rpc import is_transient
 from tenure.store.exchange import Exchange, Tip
 from tenure.store.log import Log
@@ -26,6 +27,20 @@ SURVEY_S = 30
 REMEMBERED_S = 600
 REMEMBERED_HASHES = 100_000
 NEVER = 2**62
+
+
+async def forced_moves(log: Log, exchange: Exchange, session_id: str) -> list[pb.HistoryResponse]:
+    """Each alone, oldest first. One is enough to make an old owner stop."""
+    forks = await log.events.latest(session_id, "session_forked", 1)
+    born = forks[0].seq if forks else 0
+    frames = []
+    for event in reversed(await log.events.latest(session_id, "session_moved")):
+        if is_forced(event) and event.seq > born:
+            previous_id = await exchange.event_id(session_id, event.seq - 1)
+            frames.append(
+                pb.HistoryResponse(batches=[pb.Batch(events=[event], previous_id=previous_id)])
+            )
+    return frames
 
 
 class Feed:
@@ -77,16 +92,18 @@ class Feed:
             if end > sent:
                 self._events_behind += end - sent - self._behind.get(session_id, 0)
                 self._behind[session_id] = end - sent
-            # The reader's events from a forced move on may not be ours, so it is shown that move.
+            # The reader's events from a forced move on may not be ours, so it is shown those moves.
             if 0 < split_seq <= end:
-                self._splits.setdefault((session_id, split_seq), split_seq > sent)
+                self._splits.setdefault((session_id, split_seq), sent < 0)
 
     async def _round(self) -> AsyncIterator[pb.HistoryResponse]:
         untold = [split for split, told in self._splits.items() if not told]
         self._splits.update(dict.fromkeys(untold, True))
-        for session_id, seq in untold:
-            if (batch := await self._read(session_id, seq - 1, 1, 1)) is not None:
-                yield pb.HistoryResponse(batches=[batch], events_behind=self._events_behind)
+        for session_id, _ in untold:
+            for frame in await forced_moves(self._log, self._exchange, session_id):
+                if frame.batches[0].events[0].seq <= self._sent[session_id]:
+                    frame.events_behind = self._events_behind
+                    yield frame
 
         turn = list(itertools.islice(self._behind.items(), SESSIONS_AT_ONCE))
         size = limits.PAGE_BYTES // max(len(turn), 1)

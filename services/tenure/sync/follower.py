@@ -69,7 +69,8 @@ class Follower:
             while frame := await asyncio.wait_for(anext(frames, None), SILENCE_S):
                 in_step = await self._take(frame, peer)
                 self._report(frame)
-                if self._problems and time.monotonic() > began + RETRY_PROBLEMS_S:
+                due = time.monotonic() > began + RETRY_PROBLEMS_S and not frame.events_behind
+                if self._problems and due:
                     self._mended.clear()
                     return
                 if not in_step:
@@ -99,15 +100,10 @@ class Follower:
         return in_step
 
     async def _tell_of_splits(self, peer: Side) -> bool:
-        """The old owner of a session that was taken by force may not know. True if it did not."""
-        told = False
-        for tip in await self._here.exchange.splits(self._here.project):
-            if tip.split_seq <= tip.own_seq:
-                [outcome] = await absorb(
-                    peer, await self._here.split_of(tip.session_id, tip.split_seq)
-                )
-                told |= isinstance(outcome, pb.ReplayResponse) and bool(outcome.fork_id)
-        return told
+        here = self._here
+        tips = await here.exchange.splits(here.project)
+        ours = [tip.session_id for tip in tips if tip.split_seq <= tip.own_seq]
+        return any([await here.tell_of_splits(session_id, peer) for session_id in ours])
 
     def _report(self, frame: pb.HistoryResponse) -> None:
         link = self.link

@@ -12,6 +12,7 @@ from copy import copy
 from tenure import v1 as pb
 from tenure.concurrency import Bell
 from tenure.core.errors import TenureError, session_moved, session_not_found
+from tenure.core.moves import diverged
 from tenure.faults import fault_point
 from tenure.rpc import is_transient
 from tenure.sync.sides import Here, Side, absorb
@@ -56,7 +57,7 @@ class Move:
             if peer and (theirs.HasField("session") or not force):
                 ours = (await here.locate(self._id)).session
                 if ours.split_seq and not ours.copy:
-                    await absorb(peer, await here.split_of(self._id, ours.split_seq))
+                    await here.tell_of_splits(self._id, peer)
                 return await self.run(peer, here)
         return await here.custody.adopt(here.project, self._adoption, force=force)
 
@@ -94,9 +95,11 @@ class Move:
         return found.workspace, found.session
 
     async def _copy(self, source: Side, target: Side) -> None:
-        _, held = await self._at(target)
-        # From the last event that the target has, so that another log with this id is noticed.
-        known = {self._id: held.last_seq - 1} if held.id else {}
+        (_, held), (_, leaving) = await self._at(target), await self._at(source)
+        # From the last event that both have, so that another log with this id is noticed.
+        known = {self._id: min(held.last_seq, leaving.last_seq) - 1} if held.id else {}
+        if held.last_seq > leaving.last_seq and held.copy and not leaving.split_seq:
+            raise diverged(self._id, leaving.last_seq + 1)
         async with aclosing(
             source.history(pb.HistoryRequest(session_ids=[self._id], known=known))
         ) as frames:

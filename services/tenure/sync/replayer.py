@@ -18,6 +18,16 @@ from tenure.store.forking import fork, read_prefix
 from tenure.store.log import Log
 from tenure.store.sessions import Head
 
+# What a fold, or Postgres, makes of events that no runner would have written.
+MALFORMED = (
+    ValueError,
+    LookupError,
+    AssertionError,
+    psycopg.DataError,
+    psycopg.IntegrityError,
+    psycopg.errors.ProgramLimitExceeded,
+)
+
 
 class Replayer:
     def __init__(self, log: Log, exchange: Exchange, workspace: str) -> None:
@@ -32,7 +42,10 @@ class Replayer:
             record_exception=False,
             set_status_on_exception=False,
         ):
-            return await self._replay(project, events, request)
+            try:
+                return await self._replay(project, events, request)
+            except MALFORMED:
+                raise moves.undecodable(events[0], "or a later one has a bad value") from None
 
     async def _replay(
         self, project: str, events: list[pb.Event], request: pb.ReplayRequest
@@ -45,8 +58,13 @@ class Replayer:
                 response.last_seq = session.last_seq
                 return response
             moves.check_owner(session, news, request)
+            for child in () if session.copy else session.children:  # It is taken by force.
+                with suppress(TenureError):
+                    await self._log.amend(child.session_id, project, _interruption)
             if news[0].seq > session.last_seq:
-                after = await self._append(ReplayCommit(session, news))
+                commit = ReplayCommit(session, news)
+                commit.after.copied_from = request.owner or session.copied_from
+                after = await self._append(commit)
             else:
                 after = await self._split(session, news, response)
             if after:
@@ -90,12 +108,10 @@ class Replayer:
             request = [moves.move_requested(forced.session_moved.workspace)]
             stop = Commit(session, request, phase=pb.PHASE_SAFE)
             stop.after.copy = True
-            if await self._append(stop):
-                for child in session.children:
-                    with suppress(TenureError):
-                        await self._log.amend(child.session_id, session.project, _interruption)
+            await self._append(stop)
             return None
-        fork_id = f"{session.id[:100]}.split-{forced.id[-8:]}"
+        last_id = await self._exchange.event_id(session.id, session.last_seq)
+        fork_id = f"{session.id[:100]}.split-{last_id[-8:]}"
         await fork(self._log, session, "", fork_id, self._workspace, moves.settings_of(session))
         response.fork_id = fork_id
         fault_point("after_split_fork")
@@ -113,13 +129,6 @@ class Replayer:
         except psycopg.errors.NoDataFound as error:
             message = f"content {error.diag.message_primary} is neither stored, staged nor whole"
             raise TenureError(pb.ERROR_REASON_CONTENT_NOT_FOUND, message) from None
-        except (
-            psycopg.DataError,
-            psycopg.IntegrityError,
-            psycopg.errors.ProgramLimitExceeded,
-            ValueError,
-        ):
-            raise moves.undecodable(commit.events[0], "or a later one has a bad value") from None
         return None if isinstance(outcome, Refusal) else outcome
 
 

@@ -84,7 +84,9 @@ class SyncService:
         return self._of(caller).history(request)
 
     async def replay(self, request: pb.ReplayRequest, caller: Caller) -> pb.ReplayResponse:
-        if caller.role is Role.PEER and not request.relayed:
+        if request.relayed:
+            request.owner = caller.workspace
+        elif caller.role is Role.PEER:
             _check_own(request.owner, caller)
         return await self._of(caller).replay(request)
 

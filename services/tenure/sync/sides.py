@@ -19,7 +19,7 @@ from tenure.rpc import bearer, check_token, decode_error, is_transient, open_cha
 from tenure.store.exchange import Exchange
 from tenure.store.log import Log
 from tenure.sync.custody import Custody
-from tenure.sync.feed import Feed
+from tenure.sync.feed import Feed, forced_moves
 from tenure.sync.replayer import Replayer
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
 
@@ -101,11 +101,11 @@ class Here:
     async def adopt(self, request: pb.AdoptRequest) -> pb.Session:
         return await self.custody.adopt(self.project, request)
 
-    async def split_of(self, session_id: str, seq: int) -> pb.HistoryResponse:
-        """A forced move, alone: enough to make the old owner stop."""
-        events = await self.log.events.page(session_id, seq - 1, items=1)
-        previous_id = await self.exchange.event_id(session_id, seq - 1)
-        return pb.HistoryResponse(batches=[pb.Batch(events=events, previous_id=previous_id)])
+    async def tell_of_splits(self, session_id: str, other: Side) -> bool:
+        """The old owner of a session that was taken by force may not know. True if it did not."""
+        frames = await forced_moves(self.log, self.exchange, session_id)
+        outcomes = [each for frame in frames for each in await absorb(other, frame)]
+        return any(isinstance(each, pb.ReplayResponse) and each.fork_id for each in outcomes)
 
 
 class Peer:

@@ -1179,8 +1179,9 @@ type ReplayRequest struct {
 	Contents []*ContentPiece `protobuf:"bytes,3,rep,name=contents,proto3" json:"contents,omitempty"`
 	// If set, the event before them must have this id.
 	PreviousId string `protobuf:"bytes,4,opt,name=previous_id,json=previousId,proto3" json:"previous_id,omitempty"`
-	// The sender passes on what others may have written, so `owner` is not checked. A session that
-	// runs here is still never added to.
+	// The sender passes on what others may have written, and `owner` is ignored. A peer may do so
+	// for a log that is new here, that it owns, that these events give it, or that it last sent.
+	// A session that runs here is still never added to.
 	Relayed bool `protobuf:"varint,5,opt,name=relayed,proto3" json:"relayed,omitempty"`
 }
 

@@ -568,8 +568,9 @@ class ReplayRequest(_message.Message):
     previous_id: _builtins.str
     """If set, the event before them must have this id."""
     relayed: _builtins.bool
-    """The sender passes on what others may have written, so `owner` is not checked. A session that
-    runs here is still never added to.
+    """The sender passes on what others may have written, and `owner` is ignored. A peer may do so
+    for a log that is new here, that it owns, that these events give it, or that it last sent.
+    A session that runs here is still never added to.
     """
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[_event_pb2.Event]:

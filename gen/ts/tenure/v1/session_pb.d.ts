@@ -129,7 +129,8 @@ export declare type Session = Message<"tenure.v1.Session"> & {
   createTime?: Timestamp | undefined;
 
   /**
-   * When the status, the inbox, an approval, the model or the checkpoint last changed.
+   * When the status, the inbox, an approval, a setting or the checkpoint last changed, or a
+   * runner was lost.
    *
    * @generated from field: google.protobuf.Timestamp update_time = 18;
    */
@@ -256,6 +257,20 @@ export declare type Session = Message<"tenure.v1.Session"> & {
    * @generated from field: int64 split_seq = 36;
    */
   splitSeq: bigint;
+
+  /**
+   * That of its latest input.
+   *
+   * @generated from field: string traceparent = 37;
+   */
+  traceparent: string;
+
+  /**
+   * The peer that last sent events to this copy unasked.
+   *
+   * @generated from field: string copied_from = 38;
+   */
+  copiedFrom: string;
 };
 
 /**

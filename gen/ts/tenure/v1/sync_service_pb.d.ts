@@ -508,8 +508,9 @@ export declare type ReplayRequest = Message<"tenure.v1.ReplayRequest"> & {
   previousId: string;
 
   /**
-   * The sender passes on what others may have written, so `owner` is not checked. A session that
-   * runs here is still never added to.
+   * The sender passes on what others may have written, and `owner` is ignored. A peer may do so
+   * for a log that is new here, that it owns, that these events give it, or that it last sent.
+   * A session that runs here is still never added to.
    *
    * @generated from field: bool relayed = 5;
    */
