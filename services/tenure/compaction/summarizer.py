@@ -1,6 +1,7 @@
 """Has a model summarize a conversation, in as many passes as its window needs."""
 
 import asyncio
+from functools import partial
 
 from opentelemetry import context as otel_context
 
@@ -10,7 +11,7 @@ from tenure.core.compaction.serialize import SEPARATOR
 from tenure.core.usage import add_usage
 from tenure.hosting.models import Model
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, Overflow, retry_delay_s
+from tenure.llm.errors import ModelError, Overflow, retrying
 from tenure.llm.providers import Providers
 from tenure.llm.request import RequestBuilder, setup_for
 from tenure.llm.spans import ChatSpan
@@ -51,23 +52,15 @@ class Summarizer:
     async def _fold(self, part: str, prior: str, attempts: int) -> str:
         summary = ""
         for again in (False, True):
-            draft = await self._ask_patiently(summary_prompt(part, prior, again=again), attempts)
+            draft = await retrying(
+                partial(self._ask, summary_prompt(part, prior, again=again)), attempts
+            )
             summary = draft.text.whole().strip() or summary
             if draft.finish != pb.FINISH_LENGTH and (is_shaped(summary) or not summary):
                 break
         if not summary:
             raise ModelError("the summary was blank")
         return summary
-
-    async def _ask_patiently(self, prompt: str, attempts: int) -> Draft:
-        for attempt in range(1, attempts):
-            try:
-                return await self._ask(prompt)
-            except ModelError as error:
-                if not error.transient:
-                    raise
-                await asyncio.sleep(retry_delay_s(error, attempt))
-        return await self._ask(prompt)
 
     async def _ask(self, prompt: str) -> Draft:
         model, session_id = self.model, self._job.session_id

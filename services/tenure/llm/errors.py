@@ -1,16 +1,20 @@
 """What a provider's refusal means, and when to try again."""
 
+import asyncio
 import json
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from typing import TypeVar
 
 from tenure import v1 as pb
 from tenure.core.text import one_line, well_formed
 from tenure.hosting.models import Model
+
+T = TypeVar("T")
 
 MAX_DELAY_S = 120
 TRANSIENT_STATUSES = frozenset({408, 409, 429})
@@ -111,6 +115,18 @@ def retry_delay_s(error: ModelError, attempt: int) -> float:
         return min(error.delay_s, MAX_DELAY_S)
     # Jitter, so that sessions which failed together do not come back together.
     return (1 << min(attempt - 1, 4)) / 2 * random.uniform(0.75, 1)
+
+
+async def retrying(attempt: Callable[[], Awaitable[T]], attempts: int) -> T:
+    """For a request that is no turn: a turn's retries are in the log."""
+    for number in range(1, attempts):
+        try:
+            return await attempt()
+        except ModelError as error:
+            if not error.transient:
+                raise
+            await asyncio.sleep(retry_delay_s(error, number))
+    return await attempt()
 
 
 def _is_transient(status: int) -> bool:

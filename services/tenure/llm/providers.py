@@ -2,16 +2,18 @@
 
 import asyncio
 import urllib.request
-from contextlib import aclosing, suppress
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 
+import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
+from yarl import URL
 
 from tenure.core import limits
 from tenure.hosting.models import LOOPBACK, Model
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, refusal
+from tenure.llm.pacing import Pacer
 from tenure.llm.prices import Prices
 from tenure.llm.protocols import PROTOCOLS
 from tenure.llm.protocols.base import Decoder
@@ -23,11 +25,17 @@ ERROR_BODY_BYTES = 64 * limits.KIB
 
 
 class Providers:
-    """Calls httpx's transport directly: a client would add cost, and cookies shared by sessions."""
+    """On aiohttp itself: httpx would add to each step's cost, and hides the socket from `Pacer`."""
 
     def __init__(self) -> None:
-        self._transports: dict[str | None, AiohttpTransport] = {}
-        self.prices = Prices()
+        self.prices, self._pacer = Prices(), Pacer()
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=30, ssl=httpx.create_ssl_context()
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),  # Sessions must not share any.
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
+        )
 
     async def stream(self, model: Model, session_id: str, body: bytes, draft: Draft) -> None:
         """Fill `draft` until the answer ends or is too large, or raise `ModelError`."""
@@ -36,24 +44,27 @@ class Providers:
         headers = {
             "content-type": "application/json",
             "accept": "text/event-stream",
+            "accept-encoding": "identity",
             "user-agent": "tenure",
             "x-session-affinity": session_id,
             "X-Session-Id": session_id,
         }
         headers |= protocol.headers(model.key)
         headers |= {name.lower(): value for name, value in model.settings.headers.items()}
-        timeouts = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
-        request = httpx.Request("POST", url, headers=headers, content=body, extensions=timeouts)
         decoder, price = protocol.decoder(draft), await self.prices.of(model)
         try:
-            async with asyncio.timeout(model.provider.first_event_timeout_s) as deadline:
-                response = await _send(self._transport(proxy), request)
-                async with aclosing(response):
-                    await _check(response)
-                    await _read(response, decoder, draft, deadline, model.provider.idle_timeout_s)
+            async with (
+                asyncio.timeout(model.provider.first_event_timeout_s) as deadline,
+                await self._send(url, proxy, headers, body) as response,
+            ):
+                await _check(response)
+                with self._pacer.counting():
+                    await self._read(
+                        response, decoder, draft, deadline, model.provider.idle_timeout_s
+                    )
             if not draft.too_large:
                 decoder.end()
-        except (TimeoutError, httpx.HTTPError) as error:
+        except (TimeoutError, aiohttp.ClientError) as error:
             if not decoder.done:
                 raise _transport_error(error, url) from None
             decoder.end()
@@ -62,77 +73,82 @@ class Providers:
                 draft.usage.cost_usd = price(draft.usage)
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
+        await self._http.close()
 
-    def _transport(self, proxy: str | None) -> AiohttpTransport:
-        if proxy not in self._transports:
-            self._transports[proxy] = AiohttpTransport(
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
-                proxy=httpx.Proxy(proxy) if proxy else None,
-            )
-        return self._transports[proxy]
+    async def _send(
+        self, url: URL, proxy: str | None, headers: dict[str, str], body: bytes
+    ) -> aiohttp.ClientResponse:
+        post = partial(
+            self._http.post, url, data=body, headers=headers, proxy=proxy, allow_redirects=False
+        )
+        try:
+            return await post()
+        except TimeoutError:
+            raise
+        except aiohttp.ClientConnectionError:  # Most often a kept one, which the server has closed.
+            return await post()
+
+    async def _read(
+        self,
+        response: aiohttp.ClientResponse,
+        decoder: Decoder,
+        draft: Draft,
+        deadline: asyncio.Timeout,
+        idle_s: float,
+    ) -> None:
+        now, moved_at, reads = asyncio.get_running_loop().time, 0.0, 0
+        while chunk := await response.content.readany():
+            if decoder.done:
+                continue
+            moved, reads = decoder.feed(chunk), reads + 1
+            if draft.too_large:
+                return
+            if decoder.done:
+                if not response.content.at_eof():
+                    deadline.reschedule(now() + LINGER_S)
+                continue
+            # Moving a timer costs more than reading a delta, so it moves in steps.
+            if moved and now() - moved_at > idle_s / 20:
+                moved_at = now()
+                deadline.reschedule(moved_at + idle_s * 1.05)
+            if (
+                self._pacer.pays(reads, len(chunk))
+                and (held := response.connection)
+                and held.transport
+            ):
+                self._pacer.pause(held.transport)
 
 
 @lru_cache
-def _route(base_url: str, path: str) -> tuple[httpx.URL, str | None]:
+def _route(base_url: str, path: str) -> tuple[URL, str | None]:
     """The endpoint, and the proxy that the environment names for it."""
-    base = httpx.URL(base_url)
-    url = base.copy_with(path=base.path.rstrip("/") + path)
-    direct = url.host in LOOPBACK or urllib.request.proxy_bypass(url.host)
+    base = URL(base_url, encoded=True)
+    url = base.with_path(base.raw_path.rstrip("/") + path, encoded=True, keep_query=True).with_user(
+        None
+    )
+    direct = url.host in LOOPBACK or urllib.request.proxy_bypass(url.host or "")
     return url, None if direct else urllib.request.getproxies().get(url.scheme)
 
 
-async def _send(transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
-    try:
-        return await transport.handle_async_request(request)
-    except httpx.ConnectError:  # Most often a kept connection, which the server has since closed.
-        return await transport.handle_async_request(request)
-
-
-async def _check(response: httpx.Response) -> None:
+async def _check(response: aiohttp.ClientResponse) -> None:
     content_type = response.headers.get("content-type", "")
-    if response.status_code == 200 and not content_type.startswith(
-        ("application/json", "text/html")
-    ):
+    if response.status == 200 and not content_type.startswith(("application/json", "text/html")):
         return
     body = b""
-    with suppress(httpx.HTTPError):
-        async for chunk in response.aiter_bytes():
+    with suppress(aiohttp.ClientError):
+        async for chunk in response.content.iter_any():
             if len(body := body + chunk) > ERROR_BODY_BYTES:
                 break
-    if response.status_code == 200:
+    if response.status == 200:
         start = body[:300].decode(errors="replace")
         raise ModelError(f"the answer is {content_type}, not a stream; check base_url: {start}")
-    raise refusal(response.status_code, response.headers, body)
+    raise refusal(response.status, response.headers, body)
 
 
-async def _read(
-    response: httpx.Response,
-    decoder: Decoder,
-    draft: Draft,
-    deadline: asyncio.Timeout,
-    idle_s: float,
-) -> None:
-    now = asyncio.get_running_loop().time
-    moved_at = 0.0
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    async for chunk in response.stream:
-        if decoder.done:
-            continue
-        moved = decoder.feed(chunk)
-        if draft.too_large:
-            return
-        if decoder.done:
-            deadline.reschedule(now() + LINGER_S)
-        # Moving a timer costs more than reading a delta, so it moves in steps.
-        elif moved and now() - moved_at > idle_s / 20:
-            moved_at = now()
-            deadline.reschedule(moved_at + idle_s * 1.05)
-
-
-def _transport_error(error: Exception, url: httpx.URL) -> ModelError:
-    where = url.netloc.decode()
+def _transport_error(error: Exception, url: URL) -> ModelError:
+    where = url.host_port_subcomponent
     if isinstance(error, TimeoutError):
         return ModelError(f"{where} sent nothing before the deadline", transient=True)
-    return ModelError(f"the connection to {where} failed: {error}", transient=True)
+    # The whole of some errors has the URL, whose query may hold a key.
+    cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
+    return ModelError(f"the connection to {where} failed: {cause}", transient=True)

@@ -1,6 +1,5 @@
 """The runner's side of compaction: when to call the service, and how long to keep trying."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
@@ -15,7 +14,7 @@ from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.hosting.telemetry import traced
-from tenure.llm.errors import ModelError, retry_delay_s
+from tenure.llm.errors import ModelError, retrying
 from tenure.llm.tokens import count_tokens
 from tenure.rpc import Metadata, decode_error, is_transient
 from tenure.runner.agent import Setup
@@ -54,14 +53,16 @@ class CompactionClient:
         self, job: pb.CompactionJob, need: Need, max_attempts: int, parent: Context
     ) -> pb.CompactionResult:
         """Where the turn cannot go on without it, a transient failure is tried again."""
-        attempts = 1 if need in (Need.IF_PREPARED, Need.DUE) else max_attempts
-        for attempt in range(1, attempts):
-            result = await self._call(job, need, parent)
-            if not result.HasField("retry_after_s"):
-                return result
-            asked = ModelError("", delay_s=result.retry_after_s or None)
-            await asyncio.sleep(retry_delay_s(asked, attempt))
-        return await self._call(job, need, parent)
+        results: list[pb.CompactionResult] = []
+
+        async def attempt() -> None:
+            results.append(result := await self._call(job, need, parent))
+            if result.HasField("retry_after_s"):
+                raise ModelError("", transient=True, delay_s=result.retry_after_s or None)
+
+        with suppress(ModelError):
+            await retrying(attempt, 1 if need in (Need.IF_PREPARED, Need.DUE) else max_attempts)
+        return results[-1]
 
     async def _call(
         self, job: pb.CompactionJob, need: Need, parent: Context

@@ -13,7 +13,6 @@ from tenure.runner.hub import Hub, birth_of
 from tenure.store.events import Events
 from tenure.store.sessions import Head, Sessions
 
-FRAME_S = 0.04
 HEARTBEAT_S = 10
 READS_AT_ONCE = 64
 
@@ -59,7 +58,7 @@ class WatchStream:
                     if frame.updates:
                         yield frame
                         if not unfinished:
-                            await self._urgent.wait(FRAME_S)
+                            await self._urgent.wait(limits.FRAME_S)
                 if self._refusal:
                     raise self._refusal
         finally:
