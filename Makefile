@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint chaos failover endless waiting generate
+.PHONY: demo test lint chaos failover endless generate
+.PHONY: test-clients test-deployed bench bench-calls bench-load bench-sync
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
 
 test: .venv/installed  ## All tests, on real Postgres, gRPC and processes.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/clients --ignore tests/deployed
+
+test-clients: .venv/installed-lint  ## The TypeScript and Go examples, and grpcurl.
+	.ci/install-clients
+	scripts/generate-clients --check
+	$(BIN)/pytest tests/clients
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .
@@ -17,6 +23,7 @@ lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
+	scripts/check-breaking
 	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(BIN)/python scripts/generate.py $$fresh \
 		&& diff -r -x __pycache__ gen/python $$fresh
 
@@ -29,11 +36,17 @@ failover: .venv/installed  ## Times takeovers.
 endless: .venv/installed  ## Times sessions of 5,000 turns, and the pause at a compaction.
 	$(BIN)/python -m tests.benchmarks.endless
 
-waiting: .venv/installed  ## Weighs 10,000 sessions that wait for an approval.
-	$(BIN)/python -m tests.benchmarks.waiting
+bench: .venv/installed  ## Compares the cost of a step. PEERS chooses with whom.
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m tests.benchmarks.compare tenure $(or $(PEERS),dbos floor) --repeat 3
+
+bench-calls bench-load bench-sync: .venv/installed  ## Times calls and tools, a full runner, and sync.
+	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%)
 
 generate: .venv/installed-lint  ## Writes gen/ from proto/.
 	$(BIN)/python scripts/generate.py
+	.ci/install-clients
+	scripts/generate-clients
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }

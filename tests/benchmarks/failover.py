@@ -3,13 +3,12 @@
 import asyncio
 import signal
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 from tenure.testing import Gate, Reply, ScriptedModel
+from tests.benchmarks.common import benchmark
 from tests.support.chat import Chat
-from tests.support.cluster import Cluster, Postgres
+from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 
 CASES = [  # Sessions, signal, runs.
@@ -39,17 +38,15 @@ async def takeover_s(postgres, folder, sessions, signum):
         return model.requests[-1].received_at - signalled_at
 
 
-async def main(folder):
-    with Postgres(folder / "postgres") as postgres:
-        for sessions, signum, runs in CASES:
-            name = f"{signum.name}, {sessions} session{'s' * (sessions > 1)}"
-            times = [
-                await takeover_s(postgres, folder / f"{name} {run}", sessions, signum)
-                for run in range(runs)
-            ]
-            print(f"{name}: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
+async def main(postgres, folder):
+    for sessions, signum, runs in CASES:
+        name = f"{signum.name}, {sessions} session{'s' * (sessions > 1)}"
+        times = [
+            await takeover_s(postgres, folder / f"{name} {run}", sessions, signum)
+            for run in range(runs)
+        ]
+        print(f"{name}: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="tenure-") as scratch:
-        asyncio.run(main(Path(scratch)))
+    benchmark(main)

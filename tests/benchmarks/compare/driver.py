@@ -1,8 +1,4 @@
-"""Tenure as a benchmark's driver: the public client, and services with default settings.
-
-The last argument is a JSON job. The driver runs its warm-up, prints READY, waits for a line, runs
-all prompts at once, prints DONE with the characters of text received, and stays until stdin closes.
-"""
+"""Tenure as a benchmark's driver: the public client, and services with default settings."""
 
 import asyncio
 import gc
