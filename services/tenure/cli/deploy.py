@@ -14,6 +14,7 @@ from tenure.cli.terminal import out, out_table, say
 from tenure.concurrency import first_of
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name
+from tenure.hosting.health import serve_probes
 from tenure.hosting.host import Host, run_host
 from tenure.store import migrate as migrations
 from tenure.store.database import Database, open_database
@@ -44,6 +45,12 @@ def _address(name: str, port: int, text: str) -> Callable[[Command], Command]:
     help="Where others reach this very runner, past any balancer. Default: where it listens.",
 )
 @click.option(
+    "--probes",
+    default="",
+    metavar="ADDRESS",
+    help="Also answer health checks here, without TLS.",
+)
+@click.option(
     "--root",
     "roots",
     multiple=True,
@@ -57,6 +64,7 @@ def serve(
     sync: str,
     compaction: str,
     advertise: str,
+    probes: str,
     roots: tuple[str, ...],
 ) -> None:
     """Run services in the foreground. Each prints a line of JSON when it is ready."""
@@ -74,7 +82,10 @@ def serve(
     async def serve_all(host: Host) -> None:
         # The others end with the first: a runner needs them until it has handed its sessions over.
         helping = replace(host, stopping=asyncio.Event())
-        await first_of(serve_role(leader, host), *(serve_role(role, helping) for role in others))
+        parts = [serve_role(leader, host), *(serve_role(role, helping) for role in others)]
+        if probes:
+            parts.append(serve_probes(probes, host.database, host.stopping))
+        await first_of(*parts)
 
     run_host("+".join([leader, *others]), _database_url(), serve_all)
 

@@ -8,8 +8,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tenure.concurrency import first_of
+from tenure.concurrency import Background, first_of
 from tenure.core.errors import TenureError
+from tenure.hosting.network import bind_with
 from tenure.store.database import Database
 from tenure.store.tokens import Caller
 
@@ -50,6 +51,19 @@ class Health:
     async def _set(self, *, ready: bool) -> None:
         for name in self._names:
             await self._servicer.set(name, Status.SERVING if ready else Status.NOT_SERVING)
+
+
+async def serve_probes(address: str, database: Database, stopping: asyncio.Event) -> None:
+    """Health alone and without TLS, for probes that speak none. Runs until it is cancelled."""
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    bind_with(server, address, None)
+    async with Background() as background:
+        background.spawn(Health(server, []).keep(database, stopping))
+        try:
+            await server.start()
+            await asyncio.Future()  # A draining process is still alive.
+        finally:
+            await server.stop(None)
 
 
 async def _answers(database: Database) -> bool:
