@@ -4,10 +4,34 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.testing import ScriptedModel
+from tests.deployed.proxies import ProxiedCluster
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster, Postgres
 
 KEY = "sk-a-key-that-must-not-leak"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--behind-proxies",
+        action="store_true",
+        help="put the shared cluster and the soak behind HAProxy and PgBouncer",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Behind proxies, leave out the tests that would meet none."""
+    if config.getoption("--behind-proxies"):
+        items[:] = [
+            item
+            for item in items
+            if "cluster_class" in item.fixturenames or item.path.parent.name == "deployed"
+        ]
+
+
+@pytest.fixture(scope="session")
+def cluster_class(request):
+    return ProxiedCluster if request.config.getoption("--behind-proxies") else Cluster
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +58,7 @@ def model(_model):
 
 
 @pytest.fixture(scope="session")
-def cluster(postgres, _model, tmp_path_factory):
+def cluster(cluster_class, postgres, _model, tmp_path_factory):
     """One runner, shared by the tests that harm no process."""
     config = f"""{_model.config()}
         api_key_env = "SCRIPTED_KEY"
@@ -77,7 +101,8 @@ def cluster(postgres, _model, tmp_path_factory):
     """
     folder = tmp_path_factory.mktemp("shared")
     keys = {"SCRIPTED_KEY": KEY, "COPY_OF_IT": KEY}
-    with Cluster(folder, postgres.new_database(), config, compactors=1, environment=keys) as shared:
+    url = postgres.new_database()
+    with cluster_class(folder, url, config, compactors=1, environment=keys) as shared:
         yield shared.start(runners=1)
         assert "Traceback" not in shared.logs()
         assert KEY not in shared.logs()
@@ -88,9 +113,9 @@ def new_cluster(postgres, model, tmp_path):
     """Starts a cluster for this test alone."""
     with ExitStack() as stack:
 
-        def start(runners=1, config="", database_url=None, **options):
+        def start(runners=1, config="", database_url=None, cluster_class=Cluster, **options):
             url = database_url or postgres.new_database()
-            own = Cluster(tmp_path / "cluster", url, model.config() + config, **options)
+            own = cluster_class(tmp_path / "cluster", url, model.config() + config, **options)
             stack.enter_context(own)
             stack.callback(check_logs, own)
             return own.start(runners)

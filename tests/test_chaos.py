@@ -7,8 +7,8 @@ from tests.support.promises import broken_promises, effect
 
 
 @pytest.mark.timeout(300)
-async def test_a_short_soak_breaks_no_promise(tmp_path):
-    report = await soak(tmp_path, seed=3, faults=20, sessions=30)
+async def test_a_short_soak_breaks_no_promise(tmp_path, cluster_class):
+    report = await soak(tmp_path, seed=3, faults=20, sessions=30, cluster_class=cluster_class)
     assert report.violations == []
     assert report.events["recoveries"] > 0
     assert report.events["compaction_ended"] > 0

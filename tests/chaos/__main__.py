@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos.soak import soak
+from tests.deployed.proxies import ProxiedCluster
+from tests.support.cluster import Cluster
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=1)
@@ -15,6 +17,14 @@ parser.add_argument("--faults", type=int, default=300)
 parser.add_argument("--sessions", type=int, default=200)
 parser.add_argument(
     "--no-fence", dest="fence", action="store_false", help="to see the checker fail"
+)
+parser.add_argument(
+    "--behind-proxies",
+    dest="cluster_class",
+    action="store_const",
+    const=ProxiedCluster,
+    default=Cluster,
+    help="HAProxy and PgBouncer",
 )
 
 folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))

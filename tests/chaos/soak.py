@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib.resources import files
+from urllib.parse import urlsplit
 
 from tenure.testing import ScriptedModel
 from tests.chaos.faults import KINDS, Faults
@@ -28,7 +29,9 @@ class Report:
     violations: list
 
 
-async def soak(folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True):
+async def soak(
+    folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True, cluster_class=Cluster
+):
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(Postgres(folder / "postgres"))
         model = stack.enter_context(ScriptedModel())
@@ -36,11 +39,11 @@ async def soak(folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True):
         config += f"[providers.scripted.models.model]\ncontext = {WINDOW}\n"
         model.windows["model"] = WINDOW
         cluster = stack.enter_context(
-            Cluster(folder, postgres.new_database(), config, replicas=2, compactors=1)
+            cluster_class(folder, postgres.new_database(), config, replicas=2, compactors=1)
         )
         if not fence:
             cluster.sql(_append_without_fence())
-        links = await _start_runners(stack, cluster.start(runners=0), postgres)
+        links = await _start_runners(stack, cluster, postgres)
 
         clients = []
         for first in range(3):  # Each turns to another runner first.
@@ -74,14 +77,16 @@ async def soak(folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True):
 
 async def _start_runners(stack, cluster, postgres):
     links = {}
+    database = urlsplit(cluster.database_url).netloc.partition("@")[2] or postgres.socket
     for _ in range(3):
-        targets = [postgres.socket, *(replica.address for replica in cluster.replicas)]
+        targets = [database, *(replica.address for replica in cluster.replicas)]
         proxies = [await stack.enter_async_context(Proxy(target)) for target in targets]
         runner = cluster.new_runner(
             ownership=",".join(proxy.address for proxy in proxies[1:]),
             TENURE_DATABASE_URL=through(proxies[0], cluster.database_url),
         )
         links[runner] = proxies
+    cluster.start(runners=0)
     await asyncio.gather(*(runner.start() for runner in links))
     return links
 

@@ -11,22 +11,37 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import psycopg
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tenure.cli.stack.ports import free_addresses
 from tenure.cli.stack.postgres import EmbeddedPostgres
 from tenure.client import Client
+from tenure.rpc import CHANNEL_OPTIONS
 from tenure.store.database import open_database
 from tenure.store.migrate import migrate
 from tenure.store.tokens import Caller, Role, Tokens
 
 TENURE = [sys.executable, "-m", "tenure"]
+SERVING = health_pb2.HealthCheckResponse.SERVING
+NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
 
 def clean_environment():
     """Without whatever would point a test at the developer's own stack, keys or collector."""
     theirs = ("TENURE_", "OPENAI_", "ANTHROPIC_", "OTEL_")
     return {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+
+
+def health_of(address, service=""):
+    """As a kubelet asks, with no token and no TLS. None if there is no answer."""
+    request = health_pb2.HealthCheckRequest(service=service)
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        try:
+            return health_pb2_grpc.HealthStub(channel).Check(request, timeout=5).status
+        except grpc.RpcError:
+            return None
 
 
 class Postgres:
@@ -146,11 +161,11 @@ class Cluster:
             if hasattr(service, "process"):
                 service.kill()
 
-    def new_runner(self, ownership=None, **environment):
+    def new_runner(self, ownership=None, arguments=(), **environment):
         """A runner that has not been launched."""
         [address] = free_addresses(1)
         ownership = ownership or ",".join(replica.address for replica in self.replicas)
-        arguments = ["--listen", address, "--ownership", ownership, "--root", "/"]
+        arguments = ["--listen", address, "--ownership", ownership, "--root", "/", *arguments]
         arguments += ["--compaction", ",".join(each.address for each in self.compactors)]
         self.runners.append(self._service("runner", address, arguments, environment))
         return self.runners[-1]
