@@ -1,5 +1,8 @@
 """What a balancer and a pooler could break."""
 
+import asyncio
+import signal
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -46,7 +49,9 @@ async def test_an_idle_watch_outlives_the_balancers_idle_timeout(new_cluster, mo
         assert frame.updates[0].event.input_admitted.input.text == "still there?"
 
 
-async def test_the_balancer_passes_over_a_runner_that_drains(new_cluster, model, directory):
+async def test_the_balancer_passes_over_a_runner_that_drains_or_freezes(
+    new_cluster, model, directory
+):
     def answers():
         return {health_of(owner.address) for _ in range(4)}
 
@@ -64,3 +69,11 @@ async def test_the_balancer_passes_over_a_runner_that_drains(new_cluster, model,
         assert owner.alive
         gate.open()
         await chat.settled()
+        await asyncio.to_thread(owner.process.wait)
+
+    async with grpc.aio.insecure_channel(owner.address) as channel:
+        stream = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        await stream.read()
+        cluster.other_than(owner).send(signal.SIGSTOP)
+        with pytest.raises(grpc.aio.AioRpcError):
+            await stream.read()
