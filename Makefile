@@ -16,6 +16,12 @@ test-clients: .venv/installed-lint  ## The TypeScript and Go examples, and grpcu
 	scripts/generate-clients --check
 	$(BIN)/pytest tests/clients
 
+test-deployed: .venv/installed  ## The deploy files, and some tests behind HAProxy and PgBouncer.
+	.ci/install-deployed
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --behind-proxies tests/deployed \
+		tests/test_approvals.py tests/test_client_tools.py tests/test_compaction_corners.py \
+		tests/test_subagents.py tests/test_turns.py
+
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,6 +61,12 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[test]'
 	touch $@
 
-.venv/installed-lint: .venv/installed
+.venv/installed-test-deployed: .venv/installed  ## The deploy files, and some tests behind HAProxy and PgBouncer.
+	.ci/install-deployed
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --behind-proxies tests/deployed \
+		tests/test_approvals.py tests/test_client_tools.py tests/test_compaction_corners.py \
+		tests/test_subagents.py tests/test_turns.py
+
+lint: .venv/installed
 	$(INSTALL) --editable '.[test,lint]'
 	touch $@

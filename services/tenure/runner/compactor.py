@@ -21,6 +21,8 @@ from tenure.runner.agent import Setup
 from tenure.v1.compaction_service_pb2_grpc import CompactionServiceStub
 
 PREPARE_TIMEOUT_S = 10
+# Many passes of a slow model fit in this. Behind a proxy, nothing else finds a frozen replica.
+COMPACT_TIMEOUT_S = 1800
 
 
 class Need(Enum):
@@ -71,7 +73,11 @@ class CompactionClient:
         try:
             if need is Need.OVERFLOW:
                 overflow = pb.CompactAfterOverflowRequest(job=job)
-                return (await self._stub.CompactAfterOverflow(overflow, metadata=metadata)).result
+                return (
+                    await self._stub.CompactAfterOverflow(
+                        overflow, metadata=metadata, timeout=COMPACT_TIMEOUT_S
+                    )
+                ).result
             request = pb.CompactIfNeededRequest(
                 job=job,
                 reason=pb.COMPACTION_REASON_MANUAL
@@ -79,7 +85,11 @@ class CompactionClient:
                 else pb.COMPACTION_REASON_AUTO,
                 only_if_prepared=need is Need.IF_PREPARED,
             )
-            return (await self._stub.CompactIfNeeded(request, metadata=metadata)).result
+            return (
+                await self._stub.CompactIfNeeded(
+                    request, metadata=metadata, timeout=COMPACT_TIMEOUT_S
+                )
+            ).result
         except grpc.aio.AioRpcError as broken:
             error = decode_error(broken, "the compaction service")
             failure = pb.Failure(reason=pb.ERROR_REASON_COMPACTION_FAILED, message=str(error))
