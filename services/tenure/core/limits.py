@@ -42,7 +42,7 @@ CONTENT_BYTES = 512 * MIB
 # A page or a frame ends with the item that takes it past this size.
 PAGE_BYTES = MIB
 PAGE_ITEMS = 1000
-FRAME_S = 0.045  # Between frames of deltas.
+FRAME_S = 0.048  # Between frames of deltas.
 DEFAULT_PAGE_ITEMS = 100
 FOLLOWS_PER_STREAM = 10_000
 

@@ -80,9 +80,7 @@ class Listener:
         self.server.add_generic_rpc_handlers(
             handlers(served, authenticator) for served in (*services, reflection)
         )
-        self.background.spawn(
-            Health(self.server, names).keep(self.host.database, self.host.stopping)
-        )
+        Health(names, self.host.database, self.host.stopping).serve_on(self.server)
         await self.server.start()
 
 

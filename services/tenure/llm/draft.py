@@ -85,7 +85,9 @@ class Draft:
         self._other_bytes += sum(len(str(value).encode(errors="replace")) for value in values)
 
     def settle(self) -> None:
-        grew = self.text.settle() | self.reasoning.settle()
+        grew = self.text.settle()
+        if self.reasoning.pieces:
+            grew = self.reasoning.settle()
         size = len(self.text.utf8) + len(self.reasoning.utf8) + self._other_bytes
         if size > limits.ANSWER_BYTES or self._calls > limits.ANSWER_CALLS:
             self.too_large, self.finish = True, pb.FINISH_LENGTH

@@ -16,7 +16,7 @@ from tenure.ownership.attachments import Attachments
 from tenure.store.append import Appender, Refusal
 from tenure.store.commit import Commit
 from tenure.store.database import Database
-from tenure.store.leases import Leases
+from tenure.store.leases import Leases, Survey
 from tenure.store.runners import Runners
 from tenure.store.sessions import Sessions
 
@@ -48,9 +48,12 @@ class Scanner:
         while True:
             try:
                 await self.attachments.record()
-                await self._revoke_gone()
-                await self.recover()
-                await self._deliver()
+                survey = await self._leases.survey(list(self.attachments.by_owner))
+                await self._revoke_gone(survey)
+                if placing := survey.runners_gone or survey.sessions_wait:
+                    await self.recover()
+                if placing or survey.owners_need_news:
+                    await self._deliver()
             except TenureError as error:
                 log.warning("%s", error)
             except Exception:
@@ -104,13 +107,15 @@ class Scanner:
                 attachment.leases = own
                 attachment.has_news.ring()
 
-    async def _revoke_gone(self) -> None:
+    async def _revoke_gone(self, survey: Survey) -> None:
         last, steady_since = self._scanned_at, self._steady_since
         undisturbed = self._database.failures == self._failures_seen
         steady = undisturbed and last - steady_since >= SETTLE
-        now, gone = await self._runners.revoke_gone(last + SETTLE if steady else None)
-        for owner_id in gone:
-            log.info("runner %s is gone", owner_id)
+        now = survey.now
+        if steady and survey.runners_gone:
+            now, gone = await self._runners.revoke_gone(last + SETTLE)
+            for owner_id in gone:
+                log.info("runner %s is gone", owner_id)
         if now - last > SETTLE or self._database.failures != self._failures_seen:
             self._steady_since, self._failures_seen = now, self._database.failures
         self._scanned_at = now

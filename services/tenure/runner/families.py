@@ -22,7 +22,8 @@ from tenure.store.commit import Commit
 from tenure.store.log import Log
 from tenure.store.sessions import Head
 
-SCAN_S = 1
+SCAN_S = 2
+LEFT_FOR_S = 0.5
 URGENT = frozenset(
     {"status_changed", "approval_requested", "approval_answered", "tool_delegated", "child_changed"}
 )
@@ -47,7 +48,9 @@ class Families:
         while True:
             await asyncio.sleep(SCAN_S)
             with suppress(TenureError):
-                marked = await self._log.sessions.with_family_news(self._premises.workspace, SCAN_S)
+                marked = await self._log.sessions.with_family_news(
+                    self._premises.workspace, LEFT_FOR_S
+                )
                 for tending in [self._background.spawn(self._tend(each)) for each in marked]:
                     await asyncio.wait([tending])
 

@@ -1,7 +1,8 @@
 """Granting, renewing and ending leases, by the database's clock."""
 
 from collections.abc import Mapping
-from typing import Final
+from datetime import datetime
+from typing import Final, NamedTuple
 
 from tenure import v1 as pb
 from tenure.core import phases
@@ -23,12 +24,18 @@ lateral (
 order by s.wake_attempts, s.time_updated
 """
 
-NEEDING_ATTENTION: Final = """
-select * from session_lease where execution_id = any(array(
-    select id from session_execution
-    where owner_id = any(%s) and expires_at > now()
-      and (phase in ('ready', 'cancelling') or news_at > now() - interval '2 s')
-))
+UNHEARD: Final = """
+select id from session_execution
+where owner_id = any(%s) and expires_at > now()
+  and (phase in ('ready', 'cancelling') or news_at > now() - interval '2 s')
+"""
+
+SURVEY: Final = f"""
+select now(),
+       exists (select from runner where attached_until < now()),
+       exists (select from session_execution where recovery_error is null and expires_at <= now())
+           or (select true from session where turn_owed order by workspace limit 1) is not null,
+       exists ({UNHEARD})
 """
 
 RENEW: Final = """
@@ -39,6 +46,15 @@ where id = any(array(
 ))
 returning id
 """
+
+
+class Survey(NamedTuple):
+    """What a scan has to do. Most have nothing, and this is then their only statement."""
+
+    now: datetime
+    runners_gone: bool
+    sessions_wait: bool
+    owners_need_news: bool
 
 
 def decode_lease(row: Row) -> pb.Lease:
@@ -58,6 +74,9 @@ class Leases:
     def __init__(self, database: Database, lease_ms: int) -> None:
         self._database = database
         self.lease_ms = lease_ms
+
+    async def survey(self, owner_ids: list[str]) -> Survey:
+        return Survey._make((await self._database.fetch(SURVEY, [owner_ids]))[0])
 
     async def candidates(self) -> list[Candidate]:
         """Sessions that wait for a runner: the fewest attempts first, then the longest wait."""
@@ -105,7 +124,9 @@ class Leases:
 
     async def needing_attention(self, owner_ids: list[str]) -> list[pb.Lease]:
         """Leases whose owner may not have heard of them, or of what a client has done."""
-        rows = await self._database.fetch(NEEDING_ATTENTION, [owner_ids])
+        rows = await self._database.fetch(
+            f"select * from session_lease where execution_id = any(array({UNHEARD}))", [owner_ids]
+        )
         return list(map(decode_lease, rows))
 
     async def page(self, after_session_id: str, items: int) -> list[pb.Lease]:

@@ -83,7 +83,7 @@ class Runners:
         )
         return rows[0][0] if rows else None
 
-    async def revoke_gone(self, not_after: datetime | None) -> tuple[datetime, list[str]]:
+    async def revoke_gone(self, not_after: datetime) -> tuple[datetime, list[str]]:
         """Forget the runners that no replica vouches for, and end their leases.
 
         Returns the database's time and those runners. If it runs after `not_after`, it does

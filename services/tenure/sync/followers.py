@@ -16,7 +16,7 @@ from tenure.sync.sides import Here
 
 # For a moment two replicas may follow one peer. That is harmless: a replay is safe to repeat.
 HOLD_S = 3
-ROUND_S = 0.5
+ROUND_S = 1
 SWEEP_S = 60
 
 
