@@ -73,14 +73,16 @@ class Scanner:
 
     async def _place_round(self, callers: list[str]) -> list[list[pb.Lease]]:
         granted: list[pb.Lease] = []
-        asked_at, candidates = time.time(), await self._leases.candidates()
+        asked_at = time.time()
+        candidates, runners = await asyncio.gather(
+            self._leases.candidates(), self._runners.loads(HEARD_WITHIN_S)
+        )
         if hopeless := [each for each in candidates if each.wake_attempts >= MAX_WAKE_ATTEMPTS]:
             await asyncio.gather(*map(self._quarantine, hopeless))
-        if candidates := [each for each in candidates if each.wake_attempts < MAX_WAKE_ATTEMPTS]:
-            runners = await self._runners.loads(HEARD_WITHIN_S)
-            if owners := place(candidates, runners, next(filter(None, callers), "")):
-                granted = await self._leases.grant(owners)
-                _observe(granted, candidates, asked_at)
+        candidates = [each for each in candidates if each.wake_attempts < MAX_WAKE_ATTEMPTS]
+        if owners := place(candidates, runners, next(filter(None, callers), "")):
+            granted = await self._leases.grant(owners)
+            _observe(granted, candidates, asked_at)
         return [granted] * len(callers)
 
     async def _quarantine(self, candidate: Candidate) -> None:
