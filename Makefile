@@ -9,6 +9,7 @@ demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
 
 test: .venv/installed  ## All tests, on real Postgres, gRPC and processes.
+	$(BIN)/python -m compileall -q services gen/python  # Tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/clients --ignore tests/deployed
 
 test-clients: .venv/installed-lint  ## The TypeScript and Go examples, and grpcurl.
@@ -33,7 +34,8 @@ lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(BIN)/python scripts/generate.py $$fresh \
 		&& diff -r -x __pycache__ gen/python $$fresh
 
-chaos: .venv/installed  ## The soak. SEED and FAULTS choose the run.
+chaos: .venv/installed  ## The whole crash sweep, then the soak. SEED and FAULTS choose the run.
+	SWEEP=all $(BIN)/pytest --numprocesses 2 tests/test_crash_sweep.py
 	$(BIN)/python -m tests.chaos --seed $(or $(SEED),1) --faults $(or $(FAULTS),300)
 
 failover: .venv/installed  ## Times takeovers.

@@ -1,7 +1,11 @@
-"""Kill a service before and after each of its commits in a session that uses everything."""
+"""Kill a service before and after each of its commits in a session that uses everything.
+
+By default a runner dies before its odd commits and after its even ones. `SWEEP=all` tries both.
+"""
 
 import asyncio
 import itertools
+import os
 
 import pytest
 
@@ -60,7 +64,8 @@ async def test_every_promise_holds_wherever_a_service_dies(
         await eventually(lambda: not victim.alive)
         await victim.start()
 
-    for nth in itertools.count(1):
+    whole = role != "runner" or os.environ.get("SWEEP") == "all"
+    for nth in itertools.count(1) if whole else itertools.count(1 + (point == "after_commit"), 2):
         (directory := tmp_path / str(nth)).mkdir()
         first_id = (await victim.start(TENURE_FAULT=f"{point}:{nth}:SIGKILL")).id
         replacing = asyncio.create_task(replace_when_dead())

@@ -59,7 +59,7 @@ def test_a_config_in_the_docs_is_valid(block, tmp_path):
 
 def test_the_commands_in_the_docs_have_those_options():
     text = "\n".join(each.values[0] for each in examples("sh"))
-    lines = re.findall(r"(?:^|[ (])tenure ([^#&>|)\n]+)", text, re.M)
+    lines = re.findall(r"(?:^|(?<!-n)[ (])tenure ([^#&>|)\n]+)", text, re.M)
     assert lines
     for line in lines:
         command, words = tenure, shlex.split(line.rstrip("\\"))

@@ -60,6 +60,8 @@ CODES = {
     pb.ERROR_REASON_EMPTY_BATCH: Code.INVALID_ARGUMENT,
 }
 
+SERVER_FAULTS = {Code.UNAVAILABLE, Code.INTERNAL, Code.DATA_LOSS}
+
 # Without our details, these come from the connection. A write to a broken one gives INTERNAL.
 BROKEN_CALL = {Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.INTERNAL}
 

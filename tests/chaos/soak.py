@@ -112,7 +112,10 @@ def _append_without_fence():
     source = (files("tenure.store") / "routines" / "append.sql").read_text()
     for check, instead in [
         ("if c.execution_id is not null and not leased then", "if false then"),
-        ("if c.seen_seq <", f"if (c.execution_id is null or {holds}) and c.seen_seq <"),
+        (
+            "if (case when c.sees_all",
+            f"if (c.execution_id is null or {holds}) and (case when c.sees_all",
+        ),
     ]:
         assert source.count(check) == 1
         source = source.replace(check, instead)

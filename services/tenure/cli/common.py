@@ -14,7 +14,7 @@ from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
 from tenure.client.connection import Connection, client_span
 from tenure.exporting import exporting
-from tenure.rpc import CODES, Code
+from tenure.rpc import CODES, SERVER_FAULTS, Code
 
 P = ParamSpec("P")
 C = TypeVar("C", bound=Connection)
@@ -36,7 +36,7 @@ def exit_code(session: pb.Session) -> int:
 
 def exit_code_of_error(error: TenureError) -> int:
     """Whether the service failed, or the user has something to correct."""
-    failed = CODES.get(error.reason) in (None, Code.UNAVAILABLE, Code.INTERNAL, Code.DATA_LOSS)
+    failed = CODES.get(error.reason, Code.INTERNAL) in SERVER_FAULTS
     return FAILED if failed else BAD_USAGE
 
 

@@ -22,7 +22,7 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.hosting.auth import Authenticator
 from tenure.hosting.telemetry import context_of, mark_failed, tracer
-from tenure.rpc import encode_error
+from tenure.rpc import SERVER_FAULTS, encode_error
 from tenure.store.tokens import Caller, Role
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -107,7 +107,9 @@ async def _serving(
             log.exception("%s failed", name)
             error = TenureError(pb.ERROR_REASON_INTERNAL, f"{name} failed; see the service's log")
         code, message, trailers = encode_error(error)
-        mark_failed(span, code.name)
+        span.set_attribute("rpc.grpc.status_code", code.value[0])
+        if code in SERVER_FAULTS:
+            mark_failed(span, code.name)
         await call.abort(code, message, trailers)
     finally:
         otel_context.detach(restore)

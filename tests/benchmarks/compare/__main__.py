@@ -18,7 +18,7 @@ from typing import Any
 
 from tests.benchmarks.compare.measure import measure
 from tests.benchmarks.compare.report import chart, table
-from tests.benchmarks.compare.servers import HERE, BenchError, Json
+from tests.benchmarks.compare.servers import HERE, BenchError, Json, trace_sink
 from tests.benchmarks.compare.workloads import WORKLOADS
 
 UV = [sys.executable, "-m", "uv"]
@@ -38,6 +38,9 @@ def driver_command(spec: str) -> tuple[str, list[str]]:
         return label, shlex.split(command)
     if spec == "tenure":
         return spec, [sys.executable, str(HERE / "driver.py")]
+    if spec == "tenure:traced":
+        endpoint = f"OTEL_EXPORTER_OTLP_ENDPOINT={trace_sink()[1]}"
+        return spec, ["env", endpoint, sys.executable, str(HERE / "driver.py")]
     name, *variant = spec.split(":")
     script = HERE / "peers" / f"{name.replace('-', '_')}_peer.py"
     if not script.exists():

@@ -1,4 +1,4 @@
-"""The Postgres and the model that each measurement has to itself."""
+"""What drivers talk to. Each measurement has a Postgres and a model to itself."""
 
 import http.client
 import json
@@ -7,11 +7,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import grpc
 import psycopg
 
 from tenure.cli.stack.ports import free_addresses
@@ -94,3 +97,17 @@ def model_server() -> Iterator[ModelServer]:
             yield ModelServer(process.pid, url)
         finally:
             process.kill()
+
+
+@cache
+def trace_sink() -> tuple[grpc.Server, str]:
+    """A collector that takes everything and keeps nothing, outside the measured processes."""
+
+    class Sink(grpc.GenericRpcHandler):
+        def service(self, _: object) -> grpc.RpcMethodHandler:
+            return grpc.unary_unary_rpc_method_handler(lambda *_: b"")
+
+    server = grpc.server(ThreadPoolExecutor(1), [Sink()])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    return server, f"http://127.0.0.1:{port}"
