@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 # How long a process that is ending waits for a collector.
 FLUSH_S = 1
-# What has not been exported is lost with a killed process, so these are not the SDK's defaults.
-SPAN_DEFAULTS = {
-    "OTEL_BSP_SCHEDULE_DELAY": "1000",
+DEFAULTS = {
+    "OTEL_BSP_SCHEDULE_DELAY": "1000",  # What has not been exported is lost with a killed process.
     "OTEL_BSP_MAX_QUEUE_SIZE": "16384",
+    "OTEL_METRICS_EXEMPLAR_FILTER": "always_off",  # They double the cost of a measurement.
 }
 
 _next_span_id: ContextVar[int] = ContextVar("next_span_id", default=0)
@@ -29,7 +29,9 @@ _next_span_id: ContextVar[int] = ContextVar("next_span_id", default=0)
 @contextmanager
 def exporting(role: str, *, with_metrics: bool = True) -> Iterator[None]:
     starts = {"TRACES": _start_traces} | ({"METRICS": _start_metrics} if with_metrics else {})
-    stops = [start(_resource(role)) for signal, start in starts.items() if _is_wanted(signal)]
+    if wanted := [start for signal, start in starts.items() if _is_wanted(signal)]:
+        os.environ.update({name: os.environ.get(name, value) for name, value in DEFAULTS.items()})
+    stops = [start(_resource(role)) for start in wanted]
     try:
         yield
     finally:
@@ -63,8 +65,6 @@ def _start_traces(resource: "Resource") -> Callable[[], object]:
         def generate_span_id(self) -> int:
             return _next_span_id.get() or super().generate_span_id()
 
-    for name, value in SPAN_DEFAULTS.items():
-        os.environ.setdefault(name, value)
     provider = TracerProvider(resource=resource, id_generator=Ids(), shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(_otlp("TRACES", "trace").OTLPSpanExporter()))
     trace.set_tracer_provider(provider)

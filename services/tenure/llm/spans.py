@@ -31,12 +31,17 @@ class ChatSpan:
             "gen_ai.provider.name": model.provider_name,
             "gen_ai.request.model": model.id,
         }
-        self._span = span = tracer.start_span(f"chat {model.id}", parent, trace.SpanKind.CLIENT)
-        if span.is_recording():
-            url = model.provider.base_url
-            span.set_attributes(self._about | {CONVERSATION: session_id})
-            span.set_attributes({"server.address": url.host or "", "server.port": url.port or 0})
-            set_content(span, "gen_ai.input.messages", lambda: _messages("user", said))
+        url = model.provider.base_url
+        attributes: dict[str, str | int] = {
+            **self._about,
+            CONVERSATION: session_id,
+            "server.address": url.host or "",
+            "server.port": url.port or 0,
+        }
+        self._span = tracer.start_span(
+            f"chat {model.id}", parent, trace.SpanKind.CLIENT, attributes
+        )
+        set_content(self._span, "gen_ai.input.messages", lambda: _messages("user", said))
 
     def end(self, finish: pb.Finish.ValueType, usage: pb.Usage, parts: Iterable[pb.Part]) -> None:
         span, about = self._span, self._about
@@ -49,8 +54,8 @@ class ChatSpan:
             metrics.tokens.record(usage.output_tokens, about | {"gen_ai.token.type": "output"})
         if span.is_recording():
             reason = pb.Finish.Name(finish).removeprefix("FINISH_").lower()
-            span.set_attribute("gen_ai.response.finish_reasons", [reason])
-            span.set_attributes({USAGE[field.name]: amount for field, amount in usage.ListFields()})
+            used = {USAGE[field.name]: amount for field, amount in usage.ListFields()}
+            span.set_attributes(used | {"gen_ai.response.finish_reasons": [reason]})
             texts = (part.text for part in parts)
             set_content(span, "gen_ai.output.messages", lambda: _messages("assistant", texts))
         span.end()
