@@ -60,9 +60,10 @@ class Bench:
         times = []
         for _ in range(25):
             chat.script("ok")
-            await asyncio.sleep(0.05)
             began = time.monotonic()
-            await chat.run()
+            await chat.prompt()
+            await asyncio.sleep(0.1)
+            await chat.settled()
             times.append(self.model.requests.pop().received_at - began)
         return statistics.median(times) * 1000
 
@@ -101,7 +102,7 @@ class Bench:
 
     async def database(self):
         client, directory = self.client, self.deployment.directory
-        chat = await self.session(15)
+        chat = await self.session(0)
         times = {"Prompt, to the request": await self.to_request_ms(chat)}
         times |= await self.on_a_session(await self.session(15))
         async with open_database(self.deployment.cluster.database_url) as database:

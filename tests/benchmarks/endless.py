@@ -4,20 +4,18 @@ First 5,000 turns in each of three kinds of text, as fast as they go. Then slow 
 summary, to time the pause that a compaction causes.
 """
 
-import asyncio
 import itertools
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 
 from tenure.testing import Call, Gate, Reply, ScriptedModel
+from tests.benchmarks.common import benchmark
 from tests.support import prose
 from tests.support.chat import Chat
-from tests.support.cluster import Cluster, Postgres
+from tests.support.cluster import Cluster
 
 WINDOW = 32_000
 CONFIG = f"[providers.scripted.models.model]\ncontext = {WINDOW}\noutput = 2000\n"
@@ -92,9 +90,9 @@ def describe(marks):
     )
 
 
-async def main(folder, turns):
+async def main(postgres, folder):
+    turns = int(sys.argv[1]) if sys.argv[1:] else 5000
     with (
-        Postgres(folder / "postgres") as postgres,
         ScriptedModel() as model,
         Cluster(folder, postgres.new_database(), model.config() + CONFIG, compactors=1) as cluster,
     ):
@@ -109,5 +107,4 @@ async def main(folder, turns):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="tenure-") as scratch:
-        asyncio.run(main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 5000))
+    benchmark(main)

@@ -3,14 +3,14 @@
 import asyncio
 import random
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from urllib.parse import urlsplit
 
 from tenure.testing import ScriptedModel
 from tests.chaos.faults import KINDS, Faults
-from tests.chaos.users import User
+from tests.chaos.users import User, subagent
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster, Postgres
 from tests.support.promises import broken_promises
@@ -34,7 +34,7 @@ async def soak(
 ):
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(Postgres(folder / "postgres"))
-        model = stack.enter_context(ScriptedModel())
+        model = stack.enter_context(ScriptedModel(subagent))
         config = f"{model.config()}[ownership]\nlease_ms = {LEASE_S * 1000}\n"
         config += f"[providers.scripted.models.model]\ncontext = {WINDOW}\n"
         model.windows["model"] = WINDOW
@@ -72,7 +72,18 @@ async def soak(
         [(events["recoveries"],)] = cluster.sql(
             "select count(*) from session_input where starts_with(id, 'continue_')"
         )
+        violations += await _check_subagents(cluster, events) if fence else []
         return Report(chaos.done, events, violations)
+
+
+async def _check_subagents(cluster, events):
+    """Each `task` call has one child, and none is left at work."""
+    query = "select count(*), count(*) filter (where status = 'busy' or family_news) from session"
+    query += " where parent_id is not null"
+    with suppress(TimeoutError):
+        await eventually(lambda: cluster.sql(query) == [(events.get("tool_delegated", 0), 0)])
+        return []
+    return [f"subagents, and those at work: {cluster.sql(query)}"]
 
 
 async def _start_runners(stack, cluster, postgres):

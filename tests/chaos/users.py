@@ -10,6 +10,12 @@ from tenure.testing import Call, Reply
 from tests.support.promises import effect
 from tests.support.prose import english
 
+LOOK = Call("glob", pattern="effects")
+
+
+def subagent(request):
+    return Reply(0.5, "found") if request.texts("tool") else Reply(0.5, calls=[LOOK])
+
 
 class User:
     def __init__(self, chat, directory, seed):
@@ -27,7 +33,9 @@ class User:
 
         def any_call():
             command = effect(f"w{next(self._numbers)}", f"sleep {rng.uniform(0, 1):.2f}")
-            return rng.choice([command, command, Call("glob", pattern="effects")])
+            return rng.choice(
+                [command] * 5 + [LOOK] * 2 + [Call("task", agent="default", prompt="go")]
+            )
 
         calls = [any_call() for _ in range(rng.choice([0, 0, 0, 1, 2]))]
         return Reply(

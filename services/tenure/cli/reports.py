@@ -73,7 +73,12 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("events", str(session.last_seq + 1)),
         ("window", _fullness(context)),
         ("tokens", f"{tokens_in}, {usage.output_tokens} out"),
-        ("cost", f"${usage.cost_usd:.4f}" if usage.cost_usd else ""),
+        (
+            "cost",
+            f"${usage.cost_usd:.4f}"
+            if usage.cost_usd or not usage.input_tokens
+            else "no known price",
+        ),
         ("budget", f"{session.budget.tokens} tokens" if session.budget.tokens else ""),
         ("budget", f"${session.budget.cost_usd:g}" if session.budget.cost_usd else ""),
         ("tools", ", ".join(session.client_tools)),

@@ -21,7 +21,7 @@ def admit(session: pb.Session, prompt: pb.Input, *, wake: bool, pinned_room: int
         message = f"session {session.id} is at work; interrupt it before you revert its files"
         raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
     if prompt.pinned:
-        _check_pinned(session.pinned_bytes + len(prompt.text.encode()), pinned_room)
+        check_pinned(session.pinned_bytes + len(prompt.text.encode()), pinned_room)
     admitted = pb.Event(input_admitted=pb.InputAdmitted(input=prompt, wake=wake))
     if wake and session.status in STOPPED:
         return [admitted, status_event(pb.STATUS_BUSY)]
@@ -81,22 +81,20 @@ def check_repeated_result(
         raise TenureError(pb.ERROR_REASON_CALL_NOT_PENDING, message)
 
 
-def switch_agent(session: pb.Session, agent: str, pinned_room: int) -> list[pb.Event]:
+def switch_agent(session: pb.Session, agent: str) -> list[pb.Event]:
     if agent == session.agent:
         return []
-    _check_pinned(session.pinned_bytes, pinned_room)
     switched = pb.AgentSwitched(message_id=new_id("msg"), agent=agent)
     return [pb.Event(agent_switched=switched), *unpark(session)]  # Its rules may forbid a call.
 
 
-def switch_model(session: pb.Session, model: str, pinned_room: int) -> list[pb.Event]:
+def switch_model(session: pb.Session, model: str) -> list[pb.Event]:
     if model == session.model:
         return []
-    _check_pinned(session.pinned_bytes, pinned_room)
     return [pb.Event(model_switched=pb.ModelSwitched(message_id=new_id("msg"), model=model))]
 
 
-def _check_pinned(size: int, room: int) -> None:
+def check_pinned(size: int, room: int) -> None:
     if size > room:
         message = f"the session's pinned inputs would have {size} bytes; this model allows {room}"
         raise TenureError(pb.ERROR_REASON_TOO_MUCH_PINNED, message)

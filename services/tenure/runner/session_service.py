@@ -3,13 +3,15 @@
 import asyncio
 import json
 import math
-from copy import copy
+from collections.abc import Callable
+from functools import partial
 
 from tenure import v1 as pb
 from tenure.core import commands, limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
 from tenure.core.moves import settings_of
+from tenure.core.summary import summarize
 from tenure.core.text import shorten
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.hosting.telemetry import traceparent_of
@@ -184,32 +186,40 @@ class SessionService:
     async def switch_agent(
         self, request: pb.SwitchAgentRequest, caller: Caller
     ) -> pb.SwitchAgentResponse:
-        def switch(session: pb.Session) -> list[pb.Event]:
-            self._check_choice(pb.SessionCreated(workspace=session.workspace, agent=request.agent))
-            switched = copy(session)
-            switched.agent = request.agent
-            return commands.switch_agent(session, request.agent, self._pinned_room(switched))
-
-        session = await self._control.change(request.session_id, caller.project, switch)
-        return pb.SwitchAgentResponse(session=session)
+        events = partial(commands.switch_agent, agent=request.agent)
+        return pb.SwitchAgentResponse(
+            session=await self._switch(request.session_id, caller, events)
+        )
 
     async def switch_model(
         self, request: pb.SwitchModelRequest, caller: Caller
     ) -> pb.SwitchModelResponse:
-        def switch(session: pb.Session) -> list[pb.Event]:
-            self._check_choice(pb.SessionCreated(workspace=session.workspace, model=request.model))
-            switched = copy(session)
-            switched.model = request.model
-            return commands.switch_model(session, request.model, self._pinned_room(switched))
-
-        session = await self._control.change(request.session_id, caller.project, switch)
-        return pb.SwitchModelResponse(session=session)
+        events = partial(commands.switch_model, model=request.model)
+        return pb.SwitchModelResponse(
+            session=await self._switch(request.session_id, caller, events)
+        )
 
     async def compact_session(
         self, request: pb.CompactSessionRequest, caller: Caller
     ) -> pb.CompactSessionResponse:
         session = await self._control.change(request.session_id, caller.project, commands.compact)
         return pb.CompactSessionResponse(session=session)
+
+    async def _switch(
+        self, session_id: str, caller: Caller, decide: Callable[[pb.Session], list[pb.Event]]
+    ) -> pb.Session:
+        def checked(session: pb.Session) -> list[pb.Event]:
+            after = summarize(session, events := decide(session))
+            # Only what changes is checked: the rest may be why the user is switching.
+            chosen = pb.SessionCreated(workspace=session.workspace)
+            chosen.model = after.model if after.model != session.model else ""
+            chosen.agent = after.agent if after.agent != session.agent else ""
+            self._check_choice(chosen)
+            if events:
+                commands.check_pinned(after.pinned_bytes, self._pinned_room(after))
+            return events
+
+        return await self._control.change(session_id, caller.project, checked)
 
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session
