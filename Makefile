@@ -46,7 +46,7 @@ endless: .venv/installed  ## Times sessions of 5,000 turns, and the pause at a c
 
 bench: .venv/installed  ## Compares the cost of a step. PEERS chooses with whom.
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python -m tests.benchmarks.compare tenure $(or $(PEERS),dbos floor) --repeat 3
+	$(BIN)/python -m tests.benchmarks.compare tenure $(or $(PEERS),dbos floor) --repeat 5
 
 bench-calls bench-load bench-sync: .venv/installed  ## Times calls and tools, a full runner, and sync.
 	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%)

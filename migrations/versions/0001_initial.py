@@ -12,8 +12,7 @@ create table session (
     project           text not null,
     workspace         text not null,
     directory         text not null,
-    status            text not null default 'idle'
-        check (status in ('idle', 'busy', 'retrying', 'waiting', 'interrupted', 'failed', 'other')),
+    status            text not null default 'idle',
     last_seq          bigint not null default -1,
     -- A `Session` message, and the last event of the commit that wrote it.
     summary           bytea not null default '',
@@ -53,12 +52,21 @@ create table session_event (
     seq        bigint not null,
     time       timestamptz not null default now(),
     id         uuid not null unique,
-    session_id text collate "C" not null references session on delete cascade,
+    session_id text collate "C" not null,
     type       text not null,
     trace_id   bytea,
     data       bytea not null,
     primary key (session_id, seq)
 ) with (toast_tuple_target = 4080);
+
+-- In place of a foreign key, which would look for the session again at each event.
+create function tenure_delete_events() returns trigger language plpgsql as $$
+begin
+    delete from session_event where session_id = old.id;
+    return null;
+end $$;
+create trigger delete_events after delete on session
+    for each row execute function tenure_delete_events();
 
 -- Bytes that events refer to by their SHA-256. Uncompressed, so that a slice is cheap to read.
 create table session_content (

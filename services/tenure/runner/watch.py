@@ -14,6 +14,8 @@ from tenure.store.events import Events
 from tenure.store.sessions import Head, Sessions
 
 HEARTBEAT_S = 10
+# Sessions go first: a frame is then made while they wait for Postgres or a model.
+GIVE_WAY_S = 0.001
 READS_AT_ONCE = 64
 
 
@@ -49,10 +51,13 @@ class WatchStream:
         try:
             async with Background() as background:
                 background.spawn(self._take_requests(requests))
+                unfinished = False
                 while self._followers or not self._requests_ended:
                     if not (self._marked or await self._news.wait(HEARTBEAT_S)):
                         yield pb.WatchResponse()
                         continue
+                    if not unfinished:
+                        await asyncio.sleep(GIVE_WAY_S)
                     await self._read_what_is_missing()
                     frame, unfinished = self._frame()
                     if frame.updates:

@@ -37,6 +37,11 @@ class Read(PathTool):
     offset: int | None = Field(None, ge=0, description="The first line to read, from 1.")
     limit: int | None = Field(None, ge=1, description="How many lines to read.")
 
+    async def run(self, scope: Scope) -> str:
+        # Reading a small file takes less time than handing it to a thread.
+        small = os.stat(scope.path).st_size <= limits.SHOWN_OUTPUT_BYTES
+        return self.work(scope) if small else await super().run(scope)
+
     def work(self, scope: Scope) -> str:
         first, budget = self.offset or 1, scope.output_bytes - NOTICE_BYTES
         with open_regular(scope.path) as file:

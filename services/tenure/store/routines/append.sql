@@ -157,21 +157,24 @@ begin
             cache_read_tokens = cache_read_tokens + c.usage[3],
             cache_write_tokens = cache_write_tokens + c.usage[4],
             reasoning_tokens = reasoning_tokens + c.usage[5],
-            cost_usd = cost_usd + c.usage[6],
-            status = c.status,
-            workspace = coalesce(c.summary->>'workspace', workspace),
-            directory = coalesce(c.summary->>'directory', directory),
-            parent_id = case when c.summary is null then parent_id else c.summary->>'parent_id' end,
-            family_news = coalesce((c.summary->>'family_news')::boolean, family_news),
-            traceparent = coalesce(c.summary->>'traceparent', traceparent),
-            split_seq = coalesce((c.summary->>'split_seq')::bigint, split_seq),
-            own_seq = case when c.replayed then least(own_seq, s.last_seq)
-                           when (c.summary->>'copy')::boolean then final_seq end,
-            summary = coalesce(substring(payload from (c.summary->>'start')::int
-                                                  for (c.summary->>'size')::int), summary),
-            summary_seq = case when c.summary is null then summary_seq else final_seq end,
-            time_updated = case when c.summary is null then time_updated else now() end
+            cost_usd = cost_usd + c.usage[6]
         where id = c.session_id;
+        -- Most commits leave the summary as it is, and are spared this.
+        if c.summary is not null then
+            update session
+            set status = c.status, workspace = n.workspace, directory = n.directory,
+                parent_id = n.parent_id, family_news = n.family_news, traceparent = n.traceparent,
+                split_seq = n.split_seq,
+                own_seq = case when c.replayed then least(own_seq, s.last_seq)
+                               when n.copy then final_seq end,
+                summary = substring(payload from n.start for n.size),
+                summary_seq = final_seq, time_updated = now()
+            from jsonb_to_record(c.summary) as n (
+                workspace text, directory text, parent_id text, family_news boolean,
+                traceparent text, split_seq bigint, copy boolean, start int, size int
+            )
+            where id = c.session_id;
+        end if;
         return next;
     end loop;
 end $$;
