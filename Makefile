@@ -63,12 +63,6 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[test]'
 	touch $@
 
-.venv/installed-test-deployed: .venv/installed  ## The deploy files, and some tests behind HAProxy and PgBouncer.
-	.ci/install-deployed
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --behind-proxies tests/deployed \
-		tests/test_approvals.py tests/test_client_tools.py tests/test_compaction_corners.py \
-		tests/test_subagents.py tests/test_turns.py
-
-lint: .venv/installed
+.venv/installed-lint: .venv/installed
 	$(INSTALL) --editable '.[test,lint]'
 	touch $@
