@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tenure.client import TenureError
-from tenure.hosting.config import ConfigFile, load_config, load_directory_config
+from tenure.hosting.config_files import ConfigFile, load_config, load_directory_config
 from tenure.hosting.models import resolve_model
 
 SAMPLE = """\

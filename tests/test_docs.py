@@ -11,7 +11,7 @@ import pytest
 
 from tenure.cli.main import tenure
 from tenure.core import phases
-from tenure.hosting.config import load_config
+from tenure.hosting.config_files import load_config
 from tenure.testing import Call, Reply
 
 ROOT = Path(__file__).parent.parent

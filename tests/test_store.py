@@ -71,7 +71,7 @@ async def test_an_execution_must_have_seen_the_whole_log_and_a_client_only_the_s
     session, claim = await store.claimed("s")
     later = await store.append(note(session, claim))
     assert await store.append(note(session, claim)) is Refusal.STALE
-    switch = commands.switch_model(session, "a/b", 0)
+    switch = commands.switch_model(session, "a/b")
     assert (await store.append(Commit(session, switch))).last_seq == later.last_seq + 1
     assert await store.append(note(later, claim)) is Refusal.STALE
     assert (

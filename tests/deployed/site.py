@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tenure import v1 as pb
-from tenure.hosting.config import load_config
+from tenure.hosting.config_files import load_config
 from tenure.rpc import bearer, open_channel
 from tenure.testing import Call, Reply
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub

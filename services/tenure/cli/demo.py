@@ -24,7 +24,7 @@ from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
 from tenure.core.permissions import is_within
 from tenure.home import home
-from tenure.hosting.config import load_config
+from tenure.hosting.config_files import load_config
 from tenure.hosting.models import resolve_model
 from tenure.testing import Call, Reply, Request, ScriptedModel
 

@@ -11,7 +11,7 @@ from tenure.core.compaction.budget import Pressure, pressure
 from tenure.core.compaction.checkpoint import select
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
-from tenure.hosting.config import ConfigFile
+from tenure.hosting.config_files import ConfigFile
 from tenure.hosting.models import resolve_model
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import count_tokens

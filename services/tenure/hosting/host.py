@@ -18,7 +18,8 @@ from tenure.core import limits
 from tenure.exporting import exporting
 from tenure.home import home
 from tenure.hosting.auth import Authenticator
-from tenure.hosting.config import Config, ConfigFile
+from tenure.hosting.config import Config
+from tenure.hosting.config_files import ConfigFile
 from tenure.hosting.handlers import Served, handlers
 from tenure.hosting.health import REFLECTION, Health, Reflection
 from tenure.hosting.logs import start_logging

@@ -8,7 +8,8 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.permissions import Permissions
 from tenure.core.text import output_budget
-from tenure.hosting.config import ConfigFile, DirectoryConfig, load_directory_config
+from tenure.hosting.config import DirectoryConfig
+from tenure.hosting.config_files import ConfigFile, load_directory_config
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.runner.agent import Agent, lineage_of, model_name
 from tenure.runner.directories import check_directory, resolve_directory

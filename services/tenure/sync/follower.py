@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
-from tenure.hosting.config import ConfigFile
+from tenure.hosting.config_files import ConfigFile
 from tenure.sync.sides import Here, Peer, Side, absorb
 
 FIRST_PAUSE_S = 0.1

@@ -9,7 +9,7 @@ from tenure import v1 as pb
 from tenure.concurrency import Background, Bell
 from tenure.core.errors import TenureError
 from tenure.hosting import metrics
-from tenure.hosting.config import ConfigFile
+from tenure.hosting.config_files import ConfigFile
 from tenure.store.links import LinkKey, Links
 from tenure.sync.follower import Follower
 from tenure.sync.sides import Here

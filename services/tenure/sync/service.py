@@ -7,7 +7,7 @@ from dataclasses import replace
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name
-from tenure.hosting.config import ConfigFile
+from tenure.hosting.config_files import ConfigFile
 from tenure.store.links import Links
 from tenure.store.tokens import Caller, Role
 from tenure.sync.followers import Followers

@@ -16,7 +16,8 @@ from tenure import v1 as pb
 from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home
-from tenure.hosting.config import Config, load_config
+from tenure.hosting.config import Config
+from tenure.hosting.config_files import load_config
 from tenure.hosting.models import resolve_agent, resolve_model
 
 STOP_S = 60

@@ -24,7 +24,7 @@ from tenure.cli.stack.postgres import EmbeddedPostgres
 from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home, write_private
-from tenure.hosting.config import load_config
+from tenure.hosting.config_files import load_config
 from tenure.hosting.network import dialling, reachable
 from tenure.store.database import open_database
 from tenure.store.tokens import Caller, Role, Tokens
