@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
 
-test: .venv/installed  ## All tests, on real Postgres, gRPC and processes.
+test: .venv/installed  ## The tests that need only Python, on real Postgres, gRPC and processes.
 	$(BIN)/python -m compileall -q services gen/python  # Tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/clients --ignore tests/deployed
 

@@ -74,9 +74,7 @@ async def test_an_execution_must_have_seen_the_whole_log_and_a_client_only_the_s
     switch = commands.switch_model(session, "a/b")
     assert (await store.append(Commit(session, switch))).last_seq == later.last_seq + 1
     assert await store.append(note(later, claim)) is Refusal.STALE
-    assert (
-        await store.append(Commit(later, commands.switch_model(later, "c/d", 0))) is Refusal.STALE
-    )
+    assert await store.append(Commit(later, commands.switch_model(later, "c/d"))) is Refusal.STALE
 
 
 @pytest.mark.parametrize("phase", [pb.PHASE_UNKNOWN, pb.PHASE_SAFE])
