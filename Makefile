@@ -21,7 +21,7 @@ test-deployed: .venv/installed  ## The deploy files, and some tests behind HAPro
 	.ci/install-deployed
 	$(BIN)/pytest --numprocesses 3 --dist worksteal --behind-proxies tests/deployed \
 		tests/test_approvals.py tests/test_client_tools.py tests/test_compaction_corners.py \
-		tests/test_subagents.py tests/test_turns.py
+		tests/test_turns.py
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -123,6 +124,8 @@ class _Output:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError):  # All at once, or bash would report its child's death as output.
+        os.killpg(process.pid, signal.SIGKILL)
     reaper.kill_session(process.pid)  # Before it is reaped, while its id is still its own.
     process.wait()
 
