@@ -17,6 +17,11 @@ def task(prompt, agent="default"):
     return Call("task", agent=agent, prompt=prompt)
 
 
+def delegate_once(request):
+    """By the history, not by position: a kill may cut any answer, which is then asked for again."""
+    return "done" if request.texts("tool") else Reply(calls=[task("a")])
+
+
 @pytest.fixture
 def subagents(model):
     """Scripts by a subagent's prompt, as its id is not known ahead. The last answer is repeated."""
@@ -121,7 +126,7 @@ async def test_more_waiting_parents_than_places_do_not_deadlock_and_all_outlive_
     async with cluster.client() as client:
         chats = [await Chat.create(client, model, directory) for _ in range(6)]
         for chat in chats:
-            chat.script(Reply(calls=[task("a")]), lambda _: "done")
+            chat.script(delegate_once)
             await chat.prompt()
         await gate.reached()
         cluster.runners[0].kill()
@@ -142,7 +147,7 @@ async def test_news_that_dies_with_its_runner_is_found(
     subagents["a"] = ["answer"]
     async with cluster.client() as client:
         chat = await Chat.create(client, model, directory)
-        chat.script(Reply(calls=[task("a")]), lambda _: "done")
+        chat.script(delegate_once)
         await chat.prompt()
         await asyncio.to_thread(runner.process.wait)
         await runner.start()
