@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, LiteralString
 
 import orjson
@@ -57,6 +57,10 @@ def unavailable(error: Exception) -> TenureError:
 class Database:
     def __init__(self, pool: AsyncConnectionPool) -> None:
         self._pool = pool
+        # The pool takes turns among its connections. The one used last answers sooner, as its
+        # server is still in the processor's caches, so it is held while nobody else wants one.
+        self._warm: psycopg.AsyncConnection | None = None
+        self._users = 0
         self.failures = 0
 
     async def fetch(self, query: LiteralString, parameters: Parameters = ()) -> list[Row]:
@@ -69,12 +73,7 @@ class Database:
         deadline = loop.time() + PATIENCE_S
         while True:
             try:
-                connection = await self._pool.getconn()
-                try:
-                    cursor = await connection.execute(query, parameters or None, binary=True)
-                    return await cursor.fetchall() if cursor.rownumber is not None else []
-                finally:
-                    await self._pool.putconn(connection)
+                return await self._fetch_once(query, parameters)
             except psycopg.OperationalError as error:
                 if error.sqlstate and not error.sqlstate.startswith(TRANSIENT_STATES):
                     raise
@@ -83,20 +82,42 @@ class Database:
                     raise unavailable(error) from error
                 await asyncio.sleep(RETRY_PAUSE_S)
 
+    async def aclose(self) -> None:
+        if self._warm:
+            await self._pool.putconn(self._warm)
+
+    async def _fetch_once(self, query: LiteralString, parameters: Parameters) -> list[Row]:
+        connection, self._warm = self._warm, None
+        self._users += 1
+        try:
+            connection = connection or await self._pool.getconn()
+            cursor = await connection.execute(query, parameters or None, binary=True)
+            rows = await cursor.fetchall() if cursor.rownumber is not None else []
+            if self._users == 1:
+                connection, self._warm = None, connection
+            return rows
+        finally:
+            self._users -= 1
+            if connection:
+                await self._pool.putconn(connection)
+
 
 @asynccontextmanager
 async def open_database(url: str, pool_size: int = 1) -> AsyncIterator[Database]:
-    async with AsyncConnectionPool(
-        kwargs=connection_settings(url) | {"autocommit": True},
-        min_size=min(pool_size, 3),
-        max_size=pool_size,
-        # The pool backs off for ever longer. Giving up early lets the next statement ask again.
-        timeout=0.5,
-        reconnect_timeout=0.5,
-        configure=_suit_a_pooler,
-        open=False,
-    ) as pool:
-        yield Database(pool)
+    async with (
+        AsyncConnectionPool(
+            kwargs=connection_settings(url) | {"autocommit": True},
+            min_size=min(pool_size, 3),
+            max_size=pool_size,
+            # The pool backs off for ever longer. Giving up early lets the next statement ask again.
+            timeout=0.5,
+            reconnect_timeout=0.5,
+            configure=_suit_a_pooler,
+            open=False,
+        ) as pool,
+        aclosing(Database(pool)) as database,
+    ):
+        yield database
 
 
 async def _suit_a_pooler(connection: psycopg.AsyncConnection) -> None:
