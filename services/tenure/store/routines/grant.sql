@@ -6,6 +6,9 @@ language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_pl
 declare
     granted text[];
 begin
+    -- Nothing is done under a lease before its first commit, which flushes the grant with it. If
+    -- Postgres loses the grant sooner, that commit is fenced, and the session is still marked.
+    set local synchronous_commit = off;
     -- One replica at a time, so that two cannot both fill a runner's last place.
     perform pg_advisory_xact_lock(hashtext('tenure_grant'));
 
