@@ -212,6 +212,7 @@ async def test_an_undecodable_event_fails_its_own_session_only(
 ):
     chat.script("ok")
     await chat.run()
+    chat = await chat.fork()  # No runner has its history in memory.
     cluster.sql(
         r"update session_event set data = '\xff' where session_id = %s and seq = 1", chat.id
     )

@@ -154,6 +154,7 @@ async def test_replaced_when_a_change_cannot_be_told_as_an_update(chat, director
 
 async def test_an_undecodable_snapshot_is_a_typed_error_and_resets_the_epoch(chat, cluster):
     await system_of_next_turn(chat)
+    chat = await chat.fork()  # No runner has its history in memory.
     damaged = pb.Event(context_started=pb.ContextStarted(epoch=pb.Epoch(snapshot=b"\xff")))
     cluster.sql(
         "update session_event set data = %s where session_id = %s and type = 'context_started'",

@@ -6,11 +6,7 @@ from tenure import v1 as pb
 from tenure.client import TenureError
 from tenure.core import notes
 from tenure.testing import Call, Gate, Refusal, Reply
-from tests.support.chat import PNG, Chat, compact
-
-
-async def fork_of(chat, **options):
-    return Chat(chat.client, chat.model, await chat.client.fork(chat.id, **options))
+from tests.support.chat import PNG, compact
 
 
 async def test_a_fork_from_any_message_has_the_history_up_to_there(new_chat, client):
@@ -24,7 +20,7 @@ async def test_a_fork_from_any_message_has_the_history_up_to_there(new_chat, cli
     await chat.settled()
 
     messages = await chat.messages()
-    forks = [await fork_of(chat, message_id=message.id) for message in messages]
+    forks = [await chat.fork(message_id=message.id) for message in messages]
     await client.delete_session(chat.id)
     for count, fork in enumerate(forks, 1):
         assert await fork.messages() == messages[:count]
@@ -44,7 +40,7 @@ async def test_a_fork_of_a_session_at_work_takes_nothing_that_is_open(chat, clie
     chat.script(Reply(calls=[Call("bash", command="echo >> ran")]), "done", "and this")
     await chat.run(auto_approve=False)
     await chat.prompt("later", queue=True)
-    fork = await fork_of(chat)
+    fork = await chat.fork()
     session = await fork.settled()
     assert (session.inbox_size, list(session.approvals), await fork.inbox()) == (0, [], [])
     fork.script("on")
@@ -88,7 +84,7 @@ async def test_every_request_is_rebuilt_exactly_from_the_log(new_chat, client, d
         await chat.run()
     assert (await chat.get()).checkpoint_seq
 
-    fork = await fork_of(chat)
+    fork = await chat.fork()
     for turn, request in enumerate(chat.requests, 1):
         assert await client.explain(chat.id, turn) == request.raw
         assert await client.explain(fork.id, turn) == request.raw

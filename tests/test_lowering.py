@@ -26,7 +26,7 @@ from tenure.llm.lowering import (
     Text,
     User,
 )
-from tenure.llm.request import RequestBuilder
+from tenure.llm.request import TurnRequests
 from tenure.testing.rules import check_request
 from tests.support.chat import PNG
 
@@ -157,7 +157,7 @@ class Simulation:
     def __init__(self, draw):
         self.draw, self.history, self.protocol = draw, History(), "chat"
         self.session = pb.Session(status=pb.STATUS_IDLE, last_seq=0)
-        self.running, self.recovery = {}, ""
+        self.running, self.recovery, self.requests = {}, "", TurnRequests("s")
 
     def commit(self, *events):
         for event in events:
@@ -223,10 +223,12 @@ class Simulation:
     def check(self):
         setup = pb.RequestSetup(protocol=self.protocol, max_output_tokens=1, max_output_field="n")
         messages = self.history.messages
-        builder = RequestBuilder.of_turn(setup, "s", self.history)
-        check_request(
-            self.protocol, json.loads(builder.body(messages, len(messages) - 1, CONTENTS))
+        extended, anew = (
+            requests.builder(setup, self.history).body(messages, len(messages) - 1, CONTENTS)
+            for requests in (self.requests, TurnRequests("s"))
         )
+        assert extended == anew
+        check_request(self.protocol, json.loads(anew))
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

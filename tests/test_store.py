@@ -8,6 +8,7 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.core import commands
+from tenure.core.errors import TenureError
 from tenure.core.summary import status_event
 from tenure.store.append import Appender, Refusal
 from tenure.store.commit import Claim, Commit
@@ -75,6 +76,14 @@ async def test_an_execution_must_have_seen_the_whole_log_and_a_client_only_the_s
     assert (await store.append(Commit(session, switch))).last_seq == later.last_seq + 1
     assert await store.append(note(later, claim)) is Refusal.STALE
     assert await store.append(Commit(later, commands.switch_model(later, "c/d"))) is Refusal.STALE
+
+
+async def test_a_commit_does_not_reach_a_later_session_with_the_same_id(store):
+    deleted = await store.busy("s")
+    await store.sql("delete from session")
+    await store.busy("s")
+    with pytest.raises(TenureError, match="no session"):
+        await store.append(Commit(deleted, commands.switch_model(deleted, "a/b")))
 
 
 @pytest.mark.parametrize("phase", [pb.PHASE_UNKNOWN, pb.PHASE_SAFE])

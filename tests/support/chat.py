@@ -22,6 +22,9 @@ class Chat:
     def through(self, client):
         return Chat(client, self.model, self._session)
 
+    async def fork(self, **options):
+        return Chat(self.client, self.model, await self.client.fork(self.id, **options))
+
     def script(self, *script):
         self.model.script(self.id, *script)
 

@@ -202,7 +202,7 @@ async def wander(chat, rng, directory):
             case "context":
                 (directory / "AGENTS.md").write_text(f"Rule {rng.random()}")
             case "fork":
-                chat = Chat(client, chat.model, await client.fork(chat.id))
+                chat = await chat.fork()
                 chat.script(answer)
             case "stop":
                 await client.interrupt(chat.id)

@@ -33,6 +33,11 @@ def park_event(session: pb.Session) -> pb.Event:
     return pb.Event(status_changed=pb.StatusChanged(status=status, parked=True))
 
 
+def birth_of(session: pb.Session) -> int:
+    """Tells a session from a deleted one that had the same id, maybe in another project."""
+    return session.create_time.ToMicroseconds()
+
+
 def owes_work(session: pb.Session) -> bool:
     return session.status in ACTIVE and not (session.parked or session.copy)
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Self
 
 from tenure import v1 as pb
 from tenure.core.files import files_in
@@ -44,16 +43,7 @@ class RequestBuilder:
         self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq, media_from_seq)
         self._encoder = protocol.encoder(setup, system, session_id)
         self._encoded = 0
-
-    @classmethod
-    def of_turn(cls, setup: pb.RequestSetup, session_id: str, history: History) -> Self:
-        """For the turn that has just started in `history`, and for those that extend it."""
-        model, baseline = (
-            history.last_answer.assistant.model,
-            history.epoch.baseline if history.epoch else "",
-        )
-        media_from_seq = history.media_from_seq.get(model, 0)
-        return cls(model, setup, session_id, baseline, history.signed_from_seq, media_from_seq)
+        self.size = 0  # Of the latest body.
 
     def wanted(self, messages: Sequence[pb.Message]) -> set[str]:
         """The hashes of the content that `body` needs."""
@@ -67,5 +57,34 @@ class RequestBuilder:
         for message in messages[self._encoded : count]:
             for entry in self._lowering.lower(message, contents):
                 self._encoder.add(entry)
-        self._encoded = count
-        return self._encoder.body()
+        body = self._encoder.body()
+        self._encoded, self.size = count, len(body)
+        return body
+
+
+class TurnRequests:
+    """The requests of one session's turns. Each extends the one before, if it can."""
+
+    def __init__(self, session_id: str) -> None:
+        self._session_id = session_id
+        self._start: tuple[int, str] | None = None
+
+    @property
+    def size(self) -> int:
+        return self._builder.size if self._start else 0
+
+    def builder(self, setup: pb.RequestSetup, history: History) -> RequestBuilder:
+        """For the turn that has just started."""
+        model = history.last_answer.assistant.model
+        # Whatever else changes the start of a request also ends its signatures.
+        if self._start != (start := (history.signed_from_seq, model)):
+            self._builder = RequestBuilder(
+                model,
+                setup,
+                self._session_id,
+                history.epoch.baseline if history.epoch else "",
+                history.signed_from_seq,
+                history.media_from_seq.get(model, 0),
+            )
+            self._start = start
+        return self._builder

@@ -13,7 +13,7 @@ from tenure.core.permissions import Rule, Verdict
 from tenure.hosting.config import Config, DirectoryConfig, PermissionsConfig
 from tenure.hosting.models import Model, resolve_agent, resolve_model
 from tenure.llm.protocols import PROTOCOLS
-from tenure.llm.request import RequestBuilder, setup_for
+from tenure.llm.request import setup_for
 from tenure.llm.tokens import count_shared
 
 
@@ -24,24 +24,15 @@ class Setup:
         self, model: Model, request: pb.RequestSetup, baseline: str, budget: pb.Budget
     ) -> None:
         self.model, self.budget = model, budget
-        self._request, self._baseline = request, baseline
+        self.request, self._baseline = request, baseline
         self.content = request.SerializeToString()
         self.hash = hashlib.sha256(self.content).digest()
-        self._built_from = -1
 
     def counted_budget(self) -> pb.Budget:
         """The budget with its overhead. Where the window is unknown, turns never ask for this."""
         if not self.budget.overhead:
-            self.budget.overhead = overhead_of(self._request, self._baseline, count_shared)
+            self.budget.overhead = overhead_of(self.request, self._baseline, count_shared)
         return self.budget
-
-    def builder(self, session_id: str, history: History) -> RequestBuilder:
-        """For the turn that has just started."""
-        # Whatever changes the start of a request also ends its signatures.
-        if self._built_from != history.signed_from_seq:
-            self._built_from = history.signed_from_seq
-            self._builder = RequestBuilder.of_turn(self._request, session_id, history)
-        return self._builder
 
 
 def model_name(config: Config, session: pb.Session) -> str:

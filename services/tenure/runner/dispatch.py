@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tenure import v1 as pb
 from tenure.concurrency import Background, Batcher
+from tenure.runner.folds import Folds
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
 from tenure.runner.relays import Relays
@@ -16,12 +17,14 @@ class Dispatcher:
         link: OwnershipLink,
         peers: Peers,
         relays: Relays,
+        folds: Folds,
         background: Background,
         take: Callable[[pb.Lease], None],
     ) -> None:
         self._link = link
         self._peers = peers
         self._relays = relays
+        self._folds = folds
         self._background = background
         self._take = take
         self._acquire = Batcher(self._acquire_all)
@@ -38,8 +41,9 @@ class Dispatcher:
 
     async def _acquire_all(self, sessions: list[pb.Session]) -> list[None]:
         by_id = {session.id: session for session in sessions}
-        for lease in await self._link.acquire(list(by_id)):
-            self.tell_owner(lease)
-            if session := by_id.get(lease.session_id):
-                self._relays.track(Head(session, lease))
+        with self._folds.reading_ahead(by_id.values()):
+            for lease in await self._link.acquire(list(by_id)):
+                self.tell_owner(lease)
+                if session := by_id.get(lease.session_id):
+                    self._relays.track(Head(session, lease))
         return [None] * len(sessions)

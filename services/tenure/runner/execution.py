@@ -19,8 +19,10 @@ from tenure.core.text import output_budget
 from tenure.hosting import metrics
 from tenure.hosting.telemetry import stamp
 from tenure.llm.providers import Providers
+from tenure.llm.request import TurnRequests
 from tenure.runner.agent import Setup
 from tenure.runner.compactor import CompactionClient, Compactor, Need
+from tenure.runner.folds import Fold, Folds
 from tenure.runner.hub import Hub
 from tenure.runner.premises import Kit, Premises, basis_of
 from tenure.runner.spans import ExecutionSpans
@@ -41,6 +43,7 @@ class Runtime:
     providers: Providers
     standing: Standing
     hub: Hub
+    folds: Folds
     premises: Premises
     compaction: CompactionClient
 
@@ -54,6 +57,8 @@ class Execution:
         self._bell, self._reread = Bell(), False
         claim = Claim(lease.execution_id, lease.owner_id)
         self._journal = Journal(runtime.log, lease.session_id, claim)
+        self._ahead = runtime.folds.claim(lease.session_id)
+        self._requests = TurnRequests(lease.session_id)
         self._workers = Workers(self._journal, runtime.standing, self._bell)
         self._compactor = Compactor(runtime.compaction, lease)
         self._spans = ExecutionSpans(lease)
@@ -91,11 +96,12 @@ class Execution:
         if self._journal.session.status == pb.STATUS_FAILED:  # Its message may quote content.
             reason = pb.ErrorReason.Name(self._journal.session.error.reason)
             log.warning("the session failed: %s", reason, extra=self.about)
+        self._runtime.folds.keep(Fold(self._journal.session, self._journal.history, self._requests))
         return self._journal.session
 
     async def _work(self) -> None:
         journal, standing = self._journal, self._runtime.standing
-        await journal.load()
+        await self._load()
         kit = await self._equip()
         recovery_input_id = self.lease.recovery_input_id
         if recovery_input_id and not plan.needs_recovery(journal.history, recovery_input_id):
@@ -130,6 +136,14 @@ class Execution:
                     await self._wait(wait)
                 case plan.Leave() as leave:
                     await self._leave(leave)
+
+    async def _load(self) -> None:
+        journal = self._journal
+        fold = await self._ahead if self._ahead else None
+        if fold is None:
+            journal.session = await journal.read_session()
+            fold = await patiently(lambda: self._runtime.folds.read(journal.session))
+        journal.session, journal.history, self._requests = fold
 
     async def _equip(self) -> Kit:
         """Wait for MCP servers that are starting, unless the execution is about to end."""
@@ -170,7 +184,7 @@ class Execution:
         contents = [] if setup.hash == history.setup_hash else [setup.content]
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
             self._turn, parent = turn, self._spans.begin_turn(session, history)
-            builder, messages = setup.builder(session.id, history), history.messages
+            builder, messages = self._requests.builder(setup.request, history), history.messages
             wanted = builder.wanted(messages)
             files = await self._journal.stored(wanted) if wanted else {}
             body = builder.body(messages, len(messages) - 1, files)

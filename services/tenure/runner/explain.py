@@ -2,7 +2,7 @@
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
-from tenure.llm.request import RequestBuilder
+from tenure.llm.request import TurnRequests
 from tenure.store.log import Log
 
 
@@ -16,8 +16,7 @@ async def explain(log: Log, session: pb.Session, turn: int) -> tuple[int, pb.Eve
     history = await log.fold(pb.Session(id=session.id, last_seq=seq, checkpoint_seq=checkpoint_seq))
     [started] = await log.events.page(session.id, seq - 1, items=1)
     setup = await log.contents.whole(session.id, started.turn_started.setup_hash.hex())
-    builder = RequestBuilder.of_turn(
-        pb.RequestSetup.FromString(setup), await log.events.id_at(session.id, seq), history
-    )
+    requests = TurnRequests(await log.events.id_at(session.id, seq))
+    builder = requests.builder(pb.RequestSetup.FromString(setup), history)
     contents = await log.contents.by_hash(session.id, builder.wanted(history.messages))
     return turn, started, builder.body(history.messages, len(history.messages) - 1, contents)

@@ -5,11 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tenure import v1 as pb
-
-
-def birth_of(session: pb.Session) -> int:
-    """Tells a session from a deleted one that had the same id, maybe in another project."""
-    return session.create_time.ToMicroseconds()
+from tenure.core.summary import birth_of
 
 
 @dataclass(slots=True, eq=False)

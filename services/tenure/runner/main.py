@@ -23,6 +23,7 @@ from tenure.runner.dispatch import Dispatcher
 from tenure.runner.execution import Runtime
 from tenure.runner.executions import Executions
 from tenure.runner.families import Families
+from tenure.runner.folds import Folds
 from tenure.runner.hub import Hub
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
@@ -83,9 +84,10 @@ async def serve_runner(
         premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
         premises.mcp.of(config)
         compaction = CompactionClient(to_compaction, credentials, background)
-        runtime = Runtime(log, providers, link, hub, premises, compaction)
+        folds = Folds(log, workspace)
+        runtime = Runtime(log, providers, link, hub, folds, premises, compaction)
         executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
-        dispatcher: Dispatcher = Dispatcher(link, peers, relays, background, executions.take)
+        dispatcher: Dispatcher = Dispatcher(link, peers, relays, folds, background, executions.take)
         control = Control(log, dispatcher)
         families: Families = Families(log, control, premises, background)
 

@@ -12,7 +12,8 @@ from contextlib import suppress
 from tenure import v1 as pb
 from tenure.core import ids
 from tenure.core.errors import TenureError, session_not_found
-from tenure.runner.hub import Hub, LiveAnswer, birth_of
+from tenure.core.summary import birth_of
+from tenure.runner.hub import Hub, LiveAnswer
 from tenure.runner.peers import Peer, Peers
 from tenure.store.sessions import Head, Sessions
 

@@ -12,13 +12,14 @@ from tenure.core.files import TEXT, files_in
 from tenure.core.history import History
 from tenure.core.ids import new_id
 from tenure.core.plan import Ask
+from tenure.core.summary import birth_of
 from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, Rejected, retry_delay_s
 from tenure.llm.providers import Providers
 from tenure.llm.spans import ChatSpan
 from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
-from tenure.runner.hub import Hub, LiveAnswer, birth_of
+from tenure.runner.hub import Hub, LiveAnswer
 
 
 class Turn:

@@ -8,8 +8,9 @@ from tenure import v1 as pb
 from tenure.concurrency import Background, Bell
 from tenure.core import limits
 from tenure.core.errors import TenureError, bad_request, session_not_found
+from tenure.core.summary import birth_of
 from tenure.runner.follower import Follower
-from tenure.runner.hub import Hub, birth_of
+from tenure.runner.hub import Hub
 from tenure.store.events import Events
 from tenure.store.sessions import Head, Sessions
 

@@ -11,7 +11,7 @@ from tenure import v1 as pb
 from tenure.core import limits, phases
 from tenure.core.family import has_kin
 from tenure.core.files import stored_by
-from tenure.core.summary import owes_work, status_name, summarize
+from tenure.core.summary import birth_of, owes_work, status_name, summarize
 from tenure.core.usage import COUNTED, add_usage
 from tenure.store.sessions import USAGE_FIELDS
 
@@ -80,6 +80,7 @@ class Commit:
         row["sees_all"], row["releases"] = releases or points or bool(self.claim), releases
         row["status"], row["owes_work"] = status_name(after.status), owes_work(after)
         row["usage"] = [getattr(self._used, field) for field in USAGE_FIELDS]
+        row["birth"] = birth_of(self.seen) or None
         if self.phase is not None:
             row["phase"], row["after_phases"] = phases.NAMES[self.phase], AFTER_PHASES[self.phase]
         if self.claim:

@@ -1,6 +1,6 @@
 """Reading logs and inboxes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Final, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -82,7 +82,7 @@ class Events:
         rows = await self._pages(_Want(session_id, after_seq, items, size, birth))
         return [_decode(session_id, *row) for row in rows]
 
-    async def between(self, session_id: str, after_seq: int, last: int) -> AsyncIterator[pb.Event]:
+    async def between(self, session_id: str, after_seq: int, last: int) -> AsyncGenerator[pb.Event]:
         while after_seq < last:
             page = await self.page(session_id, after_seq, min(last - after_seq, limits.PAGE_ITEMS))
             if not page:

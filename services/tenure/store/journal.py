@@ -9,6 +9,7 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
+from tenure.core.summary import birth_of
 from tenure.store.append import Refusal
 from tenure.store.commit import Claim, Commit
 from tenure.store.log import Log
@@ -30,12 +31,12 @@ class Journal:
         self._contents: list[bytes] = []
 
     async def load(self) -> None:
-        self.session = await self._read_session()
+        self.session = await self.read_session()
         self.history = await patiently(lambda: self._log.fold(self.session))
 
     async def catch_up(self) -> None:
         """Take in what clients have added."""
-        session = await self._read_session()
+        session = await self.read_session()
 
         async def read() -> list[pb.Event]:
             events = self._log.events.between(session.id, self.session.last_seq, session.last_seq)
@@ -89,9 +90,11 @@ class Journal:
     async def stored(self, hashes: Collection[str]) -> dict[str, bytes]:
         return await patiently(lambda: self._log.contents.by_hash(self.session.id, hashes))
 
-    async def _read_session(self) -> pb.Session:
+    async def read_session(self) -> pb.Session:
         head = await patiently(lambda: self._log.sessions.head(self.session.id))
         if not head.lease or Claim(head.lease.execution_id, head.lease.owner_id) != self._claim:
+            raise LeaseLost
+        if birth_of(self.session) not in (0, birth_of(head.session)):
             raise LeaseLost
         return head.session
 

@@ -1,6 +1,7 @@
 """One handle on all that reads or writes sessions' logs."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, session_moved
@@ -37,6 +38,24 @@ class Log:
                     history.apply(admission)
             history.apply(event)
         return history
+
+    async def extend(self, history: History, old: pb.Session, session: pb.Session) -> bool:
+        """Bring the fold of `old`, as its last commit left it, up to `session`.
+
+        Return False if a new fold is less to read, or if this is no longer the same log: a session
+        may be deleted and made again, or lose its end to a forced move.
+        """
+        if not session.checkpoint_seq <= old.last_seq <= session.last_seq:
+            return False
+        async with aclosing(
+            self.events.between(session.id, old.last_seq - 1, session.last_seq)
+        ) as events:
+            last = await anext(events, None)
+            if not last or last.time != old.update_time:
+                return False
+            async for event in events:
+                history.apply(event)
+        return True
 
     async def amend(
         self, session_id: str, project: str | None, decide: Decide, *, of_copies: bool = False

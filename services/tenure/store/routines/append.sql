@@ -5,7 +5,7 @@
 --   stale      the log has grown in a way that matters to the writer, who must read it and rethink
 --   fenced     the writer's lease has ended
 --   duplicate  the input's id is taken
---   missing    there is no such session
+--   missing    there is no such session, or it is not the one that was made at `birth`
 --   locked     only if not `patient`: the session's row was not free, and nothing waited for it
 --
 -- Events and contents give their bytes as a `start` and a `size` in `payload`.
@@ -19,11 +19,12 @@ declare
     leased boolean;
 begin
     for c in select * from jsonb_to_recordset(commits) as (
-        session_id text, seen_seq bigint, sees_all boolean, creates boolean, original jsonb,
-        execution_id text, owner_id text, phase text, after_phases text[], releases boolean,
-        events jsonb, contents jsonb, admitted jsonb, promoted jsonb, clears_wakes int,
-        status text, owes_work boolean, summary jsonb, usage float8[], recounts boolean,
-        turn jsonb, finishes_turn boolean, replayed boolean, needs jsonb, log_end bigint
+        session_id text, birth bigint, seen_seq bigint, sees_all boolean, creates boolean,
+        original jsonb, execution_id text, owner_id text, phase text, after_phases text[],
+        releases boolean, events jsonb, contents jsonb, admitted jsonb, promoted jsonb,
+        clears_wakes int, status text, owes_work boolean, summary jsonb, usage float8[],
+        recounts boolean, turn jsonb, finishes_turn boolean, replayed boolean, needs jsonb,
+        log_end bigint
     ) loop
         if c.creates then
             insert into session (id, project, workspace, directory, last_seq)
@@ -41,7 +42,10 @@ begin
             perform from session where id = c.session_id for no key update;
         end if;
         select last_seq, summary_seq, status, wake_attempts into s
-        from session where id = c.session_id for no key update skip locked;
+        from session
+        where id = c.session_id
+          and (c.birth is null or time_created = timestamptz 'epoch' + c.birth * interval '1 us')
+        for no key update skip locked;
         if not found then
             outcome := case when patient then 'missing' else 'locked' end;
             return next;
@@ -149,7 +153,6 @@ begin
         commit_time := now();
         update session
         set last_seq = final_seq,
-            turn_owed = c.owes_work and not leased,
             wake_attempts = case when c.finishes_turn or c.releases or revived
                                  then 0 else wake_attempts end,
             input_tokens = input_tokens + c.usage[1],
@@ -159,10 +162,11 @@ begin
             reasoning_tokens = reasoning_tokens + c.usage[5],
             cost_usd = cost_usd + c.usage[6]
         where id = c.session_id;
-        -- Most commits leave the summary as it is, and are spared this.
+        -- Most commits are an execution's and leave the summary as it is. They touch no index.
         if c.summary is not null then
             update session
-            set status = c.status, workspace = n.workspace, directory = n.directory,
+            set status = c.status, turn_owed = c.owes_work and not leased,
+                workspace = n.workspace, directory = n.directory,
                 parent_id = n.parent_id, family_news = n.family_news, traceparent = n.traceparent,
                 split_seq = n.split_seq,
                 own_seq = case when c.replayed then least(own_seq, s.last_seq)
