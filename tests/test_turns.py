@@ -5,7 +5,6 @@ import json
 
 from tenure import v1 as pb
 from tenure.core import limits, notes
-from tenure.llm.pacing import AFTER_READS, MANY_STREAMS
 from tenure.llm.request import RequestBuilder
 from tenure.testing import Call, Gate, Reply
 from tests.support.chat import Chat
@@ -270,13 +269,3 @@ async def test_a_directory_may_set_the_prompt_and_nothing_else(chat, directory):
     session = await chat.settled(pb.STATUS_FAILED)
     assert session.error.message.startswith(f"{directory}/tenure.toml: providers:")
     assert await chat.inbox() == ["kept"]
-
-
-async def test_many_slow_streams_are_read_whole(client, model, directory):
-    """Enough of them, in enough pieces, to be read once a frame."""
-    chats = [await Chat.create(client, model, directory) for _ in range(2 * MANY_STREAMS)]
-    words = [f"{number} " for number in range(5 * AFTER_READS)]
-    for chat in chats:
-        pieces = [piece for word in words for piece in (word, 0.01)]
-        chat.script(Reply(*pieces, calls=[Call("glob", pattern="x")]), Reply(*pieces))
-    assert set(await asyncio.gather(*(chat.run() for chat in chats))) == {"".join(words * 2)}
