@@ -1,5 +1,7 @@
 """The entry point. Every failure leaves here as one line and an exit code."""
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -54,6 +56,10 @@ def tenure() -> None:
 
 
 def main() -> None:
+    # By default, collections take a quarter of a command's time, most of that at its exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
     from tenure.cli.common import exit_code_of_error
     from tenure.cli.terminal import say
     from tenure.core.errors import TenureError

@@ -89,7 +89,6 @@ def announce_ready(role: str, service_id: str, address: str) -> None:
     """Tell whoever started the process, in one line of JSON on its standard output."""
     # What start-up made lives for good. Collections that skip it are far shorter.
     gc.freeze()
-    gc.set_threshold(20_000)
     service = {"role": role, "id": service_id, "pid": os.getpid(), "address": address}
     print(json.dumps(service), flush=True)
 
