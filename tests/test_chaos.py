@@ -2,8 +2,14 @@
 
 import pytest
 
-from tests.chaos.soak import soak
+from tenure import v1 as pb
+from tenure.testing import Gate, Reply
+from tests.chaos.soak import append_without_fence, soak
+from tests.support.chat import Chat
 from tests.support.promises import broken_promises, effect
+from tests.support.waiting import eventually
+
+ANSWERS = "select count(*) from session_event where type = 'answer_ended'"
 
 
 @pytest.mark.timeout(300)
@@ -14,11 +20,20 @@ async def test_a_short_soak_breaks_no_promise(tmp_path, cluster_class):
     assert report.events["compaction_ended"] > 0
 
 
-@pytest.mark.timeout(300)
-async def test_without_the_fence_the_checker_finds_a_second_writer(tmp_path):
-    kinds = ["cut_ownership_of_runner", "silence_runner"]
-    report = await soak(tmp_path, seed=3, faults=10, sessions=60, kinds=kinds, fence=False)
-    assert any("one writer" in violation for violation in report.violations)
+async def test_without_the_fence_the_checker_finds_a_second_writer(new_cluster, model, directory):
+    cluster = new_cluster(config="[ownership]\nlease_ms = 600000\n")
+    cluster.sql(append_without_fence())
+    async with cluster.client() as client:
+        chat = await Chat.create(client, model, directory)
+        chat.script(Reply(held := Gate(), "stale"), "fresh")
+        await chat.prompt()
+        await held.reached()
+        # The first execution would find out only at its next renewal.
+        cluster.sql("update session_execution set expires_at = '2000-01-01'")
+        await chat.until(lambda update: update.event.status_changed.status == pb.STATUS_IDLE)
+        held.open()
+        await eventually(lambda: cluster.sql(ANSWERS) == [(3,)])
+    assert "one writer" in " ".join(broken_promises(cluster, model, chat.id, {}, directory))
 
 
 async def test_the_checker_finds_a_breach_of_each_other_promise(chat, cluster, model, directory):

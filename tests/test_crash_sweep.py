@@ -35,8 +35,8 @@ def agent():
     return answer
 
 
-async def converse(client, model, directory):
-    chat = await Chat.create(client, model, directory)
+async def converse(client, model, directory, session_id):
+    chat = await Chat.create(client, model, directory, session_id=session_id)
     chat.script(agent())
     await chat.prompt("first", input_id="first")
     approvals = (await chat.settled(pb.STATUS_WAITING)).approvals
@@ -60,17 +60,23 @@ async def test_every_promise_holds_wherever_a_service_dies(
     victim = services.pop(role)
     await services.popitem()[1].start()
 
-    async def replace_when_dead():
-        await eventually(lambda: not victim.alive)
-        await victim.start()
-
     whole = role != "runner" or os.environ.get("SWEEP") == "all"
-    for nth in itertools.count(1) if whole else itertools.count(1 + (point == "after_commit"), 2):
+    first, stride = (1, 1) if whole else (1 + (point == "after_commit"), 2)
+
+    async def start_to_die_in(nth):
+        """At the nth commit of the session that is named for it."""
+        await victim.start(TENURE_FAULT=f"{point}@{role}-{point}-{nth}:{nth}:SIGKILL")
+
+    async def replace_when_dead(nth):
+        await eventually(lambda: not victim.alive, timeout_s=None)
+        await start_to_die_in(nth + stride)
+
+    await start_to_die_in(first)
+    for nth in itertools.count(first, stride):
         (directory := tmp_path / str(nth)).mkdir()
-        first_id = (await victim.start(TENURE_FAULT=f"{point}:{nth}:SIGKILL")).id
-        replacing = asyncio.create_task(replace_when_dead())
+        first_id, replacing = victim.id, asyncio.create_task(replace_when_dead(nth))
         async with cluster.client() as client:
-            chat = await converse(client, model, directory)
+            chat = await converse(client, model, directory, f"{role}-{point}-{nth}")
             assert len(await chat.events("answer_ended")) >= 5
             assert len(await chat.events("compaction_ended")) == 1
         assert broken_promises(cluster, model, chat.id, INPUTS, directory) == [], nth
@@ -78,5 +84,4 @@ async def test_every_promise_holds_wherever_a_service_dies(
             replacing.cancel()
             break
         await replacing
-        await victim.terminate()
     assert nth > commits

@@ -12,11 +12,11 @@ class Faults:
         self._rng, self._lease_s = rng, lease_s
         self.done = Counter()
 
-    async def inflict(self, count, kinds):
+    async def inflict(self, count):
         """Start faults one after another. Those on different targets overlap."""
         under_way = {}
         for _ in range(count):
-            kind = self._rng.choice(kinds)
+            kind = self._rng.choice(KINDS)
             role = kind.rpartition("_")[2]
             pools = {
                 "runner": self._cluster.runners,

@@ -9,7 +9,7 @@ from importlib.resources import files
 from urllib.parse import urlsplit
 
 from tenure.testing import ScriptedModel
-from tests.chaos.faults import KINDS, Faults
+from tests.chaos.faults import Faults
 from tests.chaos.users import User, subagent
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster, Postgres
@@ -29,9 +29,7 @@ class Report:
     violations: list
 
 
-async def soak(
-    folder, *, seed, faults, sessions=200, kinds=KINDS, fence=True, cluster_class=Cluster
-):
+async def soak(folder, *, seed, faults, sessions=200, fence=True, cluster_class=Cluster):
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(Postgres(folder / "postgres"))
         model = stack.enter_context(ScriptedModel(subagent))
@@ -42,7 +40,7 @@ async def soak(
             cluster_class(folder, postgres.new_database(), config, replicas=2, compactors=1)
         )
         if not fence:
-            cluster.sql(_append_without_fence())
+            cluster.sql(append_without_fence())
         links = await _start_runners(stack, cluster, postgres)
 
         clients = []
@@ -59,7 +57,7 @@ async def soak(
         watching = [asyncio.create_task(user.watch()) for user in users]
         working = [asyncio.create_task(user.work(calm, think_s=sessions / 20)) for user in users]
         chaos = Faults(cluster, postgres, links, random.Random(seed), LEASE_S)
-        await chaos.inflict(faults, kinds)
+        await chaos.inflict(faults)
         calm.set()
         await asyncio.wait(working, timeout=CALM_S if fence else 10)
 
@@ -117,7 +115,7 @@ async def _check(cluster, model, user, work, watch):
     return problems
 
 
-def _append_without_fence():
+def append_without_fence():
     """The append, letting in a runner that has lost its lease. For any other it is unchanged."""
     holds = "exists (select from session_execution where id = c.execution_id)"
     source = (files("tenure.store") / "routines" / "append.sql").read_text()

@@ -31,7 +31,7 @@ class Appender:
 
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
-        fault_point("before_commit")
+        fault_point("before_commit", commit.seen.id)
         row = await self._grouped(commit) if commit.is_small else None
         if row is None or row[0] == "locked":
             [row] = await self._call([commit], patient=True)
@@ -40,7 +40,7 @@ class Appender:
             raise session_not_found(commit.seen.id)
         if outcome != "committed":
             return Refusal(outcome)
-        fault_point("after_commit")
+        fault_point("after_commit", commit.seen.id)
         session = commit.committed(final_seq, time)
         if commit.events:
             self._announce(session, commit.events)
