@@ -11,13 +11,13 @@ from tenure import v1 as pb
 from tenure.cli.stack.ports import free_addresses
 from tenure.testing import Call, Reply
 from tests.support.chat import Chat
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, is_gone, pid_in
 
 SERVER = [sys.executable, str(Path(__file__).parent / "support/mcp_server.py")]
 ADD = Call("local__math_add", a=1, b=2)
 
 
-async def test_a_server_on_stdio_is_used_and_replaced_when_it_hangs_or_dies(
+async def test_a_server_on_stdio_is_used_replaced_if_it_fails_and_ends_with_its_runner(
     new_cluster, model, directory
 ):
     config = f"""
@@ -51,7 +51,13 @@ async def test_a_server_on_stdio_is_used_and_replaced_when_it_hangs_or_dies(
             [result] = await chat.call(Call(f"local__{name}"))
             assert result.startswith("Error: The MCP server local failed")
             assert await chat.call(ADD) == ["3"]
-    assert len({str(request.body["tools"]) for request in chat.requests}) == 1
+        assert len({str(request.body["tools"]) for request in chat.requests}) == 1
+
+        chat.script(Reply(calls=[Call("local__hang", pid_file=str(directory / "pid"))]))
+        await chat.prompt(auto_approve=True)
+        hung = await pid_in(directory / "pid")
+        cluster.runners[0].kill()
+        await eventually(lambda: is_gone(hung))
 
 
 async def test_a_server_over_http_may_come_late_freeze_and_go_away(new_cluster, model, directory):
@@ -60,26 +66,32 @@ async def test_a_server_over_http_may_come_late_freeze_and_go_away(new_cluster, 
     config = f"""
         [mcp.local]
         url = "http://{address}/mcp"
+        token_env = "ITS_TOKEN"
         timeout_s = 2
         start_timeout_s = 3
         [mcp.silent]
         command = ["cat", "-", "/dev/null"]
         start_timeout_s = 0.5
+        [mcp.absent]
+        command = ["no-such-server"]
     """
 
     def listens():
         with socket.socket() as probe:
             return probe.connect_ex((host, int(port))) == 0
 
-    async with new_cluster(config=config).client() as client:
+    cluster = new_cluster(config=config, environment={"ITS_TOKEN": "a-token\n"})
+    async with cluster.client() as client:
         chat = await Chat.create(client, model, directory)
         assert "The call was not made" in (await chat.call(ADD))[0]
-        assert "The MCP server silent cannot be reached" in chat.requests[0].texts("system")[0]
+        [system] = chat.requests[0].texts("system")
+        assert "The MCP server silent cannot be reached" in system
+        assert "there is no program no-such-server" in system
 
         with subprocess.Popen([*SERVER, port], stderr=subprocess.DEVNULL) as server:
             try:
                 await eventually(listens)
-                assert await chat.call(ADD) == ["3"]
+                assert await chat.call(ADD, Call("local__authorization")) == ["3", "Bearer a-token"]
                 server.send_signal(signal.SIGSTOP)
                 for _ in range(2):
                     assert (await chat.call(ADD))[0].startswith("Error: ")

@@ -3,8 +3,9 @@
 import os
 import sys
 import time
+from pathlib import Path
 
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("tests", log_level="CRITICAL")
@@ -22,6 +23,11 @@ def variables() -> str:
 
 
 @server.tool()
+def authorization(context: Context) -> str:
+    return context.request_context.request.headers["authorization"]
+
+
+@server.tool()
 def picture() -> Image:
     return Image(data=b"\x89PNG\r\n\x1a\n", format="png")
 
@@ -32,7 +38,8 @@ def fail() -> str:
 
 
 @server.tool()
-async def hang() -> None:
+async def hang(pid_file: str = os.devnull) -> None:
+    Path(pid_file).write_text(str(os.getpid()))
     time.sleep(600)  # Not awaited: the whole server hangs.
 
 

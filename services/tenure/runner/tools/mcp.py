@@ -6,6 +6,8 @@ import itertools
 import logging
 import os
 import re
+import shutil
+import sys
 from base64 import b64decode
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -19,6 +21,7 @@ from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.core.text import one_line, well_formed
 from tenure.hosting.config import Config, McpConfig
+from tenure.runner.tools import reaper
 from tenure.runner.tools.base import Scope, ToolError
 
 if TYPE_CHECKING:
@@ -29,6 +32,8 @@ LIST_EVERY_S = 60
 LIST_S = 5
 MAX_PAUSE_S = 30
 MAX_PAGES = 100
+# Its input closes however the runner dies, but a server that hangs would not notice.
+KEEPER = '("$1" -I -S "$2" --after-input <&0 >/dev/null 2>&1 &); exec -- "${@:3}"'
 
 log = logging.getLogger(__name__)
 
@@ -169,8 +174,11 @@ async def _connect(config: McpConfig, stack: AsyncExitStack) -> "Client":
         raise LookupError(f"{missing[0]} is not set")
     if config.url is None:
         environment = config.env | {name: os.environ[name] for name in config.secret_env}
-        program, *arguments = config.command
-        process = StdioServerParameters(command=program, args=arguments, env=environment)
+        if not shutil.which(config.command[0], path=environment.get("PATH")):
+            raise LookupError(f"there is no program {config.command[0]}")
+        kept = ["--norc", "-c", KEEPER, "bash", sys.executable, reaper.__file__, *config.command]
+        bash = shutil.which("bash") or "bash"  # The server may be given a PATH without it.
+        process = StdioServerParameters(command=bash, args=kept, env=environment)
         return await stack.enter_async_context(Client(process))
     headers = dict(config.headers)
     if config.token_env:

@@ -5,8 +5,14 @@ its session. This is also a script, for when the runner is dead, so it imports n
 """
 
 import os
+import select
 import signal
+import sys
+import time
 from contextlib import suppress
+
+# A server ends when its input closes, and has this long to do so in order.
+LAST_WORDS_S = 1
 
 
 def kill_session(leader: int) -> None:
@@ -32,5 +38,15 @@ def _session_of(pid: int) -> int | None:
         return None
 
 
+def _outlast_input() -> None:
+    """Without reading any: it is meant for another."""
+    hang_up = select.poll()
+    hang_up.register(sys.stdin, select.POLLHUP)
+    hang_up.poll()
+    time.sleep(LAST_WORDS_S)
+
+
 if __name__ == "__main__":
+    if "--after-input" in sys.argv:
+        _outlast_input()
     kill_session(os.getsid(0))
