@@ -106,6 +106,22 @@ async def test_turns_that_change_no_file_store_nothing(chat, cluster, directory)
     assert not any(e.changes or e.changes_unknown for e in await chat.events("tool_ended"))
 
 
+async def test_a_mirror_in_use_drops_old_contents(chat, client, cluster, directory):
+    others = set(cluster.home.glob("snapshots/*/"))
+    await chat.call(bash("echo same > kept"))
+    for version in range(3):
+        await chat.call(bash(f"echo {version} > a"))
+    [mirror] = set(cluster.home.glob("snapshots/*/")) - others
+    for path in mirror.rglob("*"):
+        os.utime(path, (1, 1))
+
+    await chat.call(bash("echo last > a; rm kept"))
+    # The trees before and after that command, and the three contents in them.
+    assert len(list(mirror.glob("objects/??/*"))) == 5
+    await client.revert(chat.id)
+    assert [(directory / name).read_text() for name in ("a", "kept")] == ["2\n", "same\n"]
+
+
 async def test_a_revert_covers_subagents_and_is_not_the_models_to_call(chat, client, directory):
     write = Reply(calls=[Call("write", path="a", content="")])
     chat.model.script(None, write, "written")

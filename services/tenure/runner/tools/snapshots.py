@@ -29,7 +29,8 @@ MAX_NEW_BYTES = 512 * limits.MIB
 GIT_S = 60
 # A directory that was too large is not scanned again for this long.
 GIVE_UP_S = 600
-UNUSED_S = 7 * 86_400
+DAY_S = 86_400
+UNUSED_S = 7 * DAY_S
 CLOCK_SLACK_S = 0.02  # Files are dated by a coarser clock.
 REGULAR_MODES = (b"100644", b"100755")
 REPOSITORY = {
@@ -135,8 +136,18 @@ class Mirror:
             tree.unlink(missing_ok=True)
             self._update(kept)
             tree.write_bytes(self._git("write-tree"))
-        modes = (self._folder / "modes").read_bytes()
-        return Snapshot(tree.read_text().strip(), modes, names.difference(kept), taken_at)
+        tree_id, modes = tree.read_text().strip(), (self._folder / "modes").read_bytes()
+        self._forget_all_but_recent(tree_id)
+        return Snapshot(tree_id, modes, names.difference(kept), taken_at)
+
+    def _forget_all_but_recent(self, tree_id: str) -> None:
+        """Git keeps what a recent tree leads to, and no command runs for more than a day."""
+        with suppress(FileNotFoundError):  # The empty tree needs no file.
+            os.utime(self._folder / "objects" / tree_id[:2] / tree_id[2:])
+        pruned = self._folder / "HEAD"  # Nothing else ever dates it.
+        if time.time() - pruned.stat().st_mtime > DAY_S:
+            pruned.touch()
+            self._git("prune", "--expire=2.days.ago")
 
     def _update(self, files: dict[bytes, tuple[int, int]]) -> None:
         modes = json.loads((self._folder / "modes").read_bytes())
