@@ -6,7 +6,6 @@ from contextlib import aclosing
 
 import grpc
 import pytest
-import trustme
 from grpc_reflection.v1alpha import reflection_pb2
 
 from tenure import v1 as pb
@@ -15,26 +14,12 @@ from tenure.client import TenureError
 from tenure.rpc import Tls, bearer
 from tenure.store.tokens import Role, token_id
 from tenure.testing import Call, Gate, Reply
+from tests.support.certificates import issue, table
 from tests.support.chat import Chat, fill
 from tests.support.cluster import NOT_SERVING, SERVING, Cluster, health_of
 from tests.support.proxy import Proxy, through
 from tests.support.shell import Shell
 from tests.support.waiting import eventually
-
-
-def issue(folder, name="tenure"):
-    """The settings of a caller whose certificate comes from a new authority."""
-    authority = trustme.CA()
-    leaf = authority.issue_cert(name)
-    pems = {"ca": authority.cert_pem, "cert": leaf.cert_chain_pems[0], "key": leaf.private_key_pem}
-    for kind, pem in pems.items():
-        pem.write_to_path(folder / kind)
-    return Tls(name, *(str(folder / kind) for kind in pems))
-
-
-def table(tls, *, mutual):
-    keys = "".join(f'{key} = "{value}"\n' for key, value in vars(tls).items())
-    return f"[tls]\n{keys}mutual = {str(mutual).lower()}\n"
 
 
 @pytest.fixture(scope="module")

@@ -170,6 +170,10 @@ class Cluster:
         self.runners.append(self._service("runner", address, arguments, environment))
         return self.runners[-1]
 
+    def new_sync(self):
+        [address] = free_addresses(1)
+        return self._service("sync", address, ["--sync", address])
+
     def start(self, runners):
         for service in [*self._launched, *[self.new_runner().launch() for _ in range(runners)]]:
             service.await_ready()
@@ -190,10 +194,10 @@ class Cluster:
             cursor = connection.execute(query, parameters or None)
             return cursor.fetchall() if cursor.description else None
 
-    def mint(self, role, project=""):
+    def mint(self, role, project="", workspace=""):
         async def mint():
             async with open_database(self.database_url) as database:
-                return await Tokens(database).mint(Caller(role, project))
+                return await Tokens(database).mint(Caller(role, project, workspace))
 
         with ThreadPoolExecutor(1) as thread:  # The caller's own loop may be running.
             return thread.submit(asyncio.run, mint()).result()

@@ -1,36 +1,27 @@
 """Deployments that share no database, and know each other as peers."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from tenure.cli.stack.ports import free_addresses
 from tenure.client import SyncClient
 from tenure.core import limits
-from tenure.store.database import open_database
-from tenure.store.tokens import Caller, Role, Tokens
-from tests.support.cluster import Cluster, Service
+from tenure.store.tokens import Role
+from tests.support.cluster import Cluster
 from tests.support.shell import Shell
 
 
 class Deployment:
-    def __init__(self, name, folder, database_url, config, **options):
+    def __init__(self, name, folder, database_url, config, cluster_class=Cluster, **options):
         self.name, self.directory = name, (folder / "work").resolve()
         self.directory.mkdir(parents=True)
-        self.cluster = Cluster(folder, database_url, f'workspace = "{name}"\n{config}', **options)
-        self._config = (self.cluster.home / "config.toml").read_text()
-        [address] = free_addresses(1)
-        arguments, log = ["--sync", address], folder / "sync.log"
-        self.sync_service = Service(
-            "sync", address, arguments, self.cluster.environment, log
-        ).launch()
+        self._config = f'workspace = "{name}"\n{config}'
+        self.cluster = cluster_class(folder, database_url, self._config, **options)
+        self.sync_service = self.cluster.new_sync().launch()
         self.runner = self.cluster.new_runner().launch()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.sync_service.kill()
         self.cluster.__exit__()
 
     def await_ready(self):
@@ -54,26 +45,24 @@ class Deployment:
         )
 
     def peer_token(self, workspace, project="default"):
-        async def mint():
-            async with open_database(self.cluster.database_url) as database:
-                return await Tokens(database).mint(Caller(Role.PEER, project, workspace))
+        return self.cluster.mint(Role.PEER, project, workspace)
 
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, mint()).result()
+    def know(self, *peers, at=None, keys=""):
+        """`at` is an address to reach them by in place of their own, such as a proxy's.
 
-    def know(self, *peers, at=None):
-        """`at` is an address to reach them by in place of their own, such as a proxy's."""
+        `keys` are added to each one's table.
+        """
         config = self._config
         for peer in peers:
             if not (token := self.cluster.home / f"{peer.name}.token").exists():
                 token.write_bytes(f"\ufeff{peer.peer_token(self.name)}\r\n".encode())
             config += f'\n[peers.{peer.name}]\naddress = "{at or peer.sync_service.address}"'
-            config += f'\ntoken_file = "{token.name}"\n'
+            config += f'\ntoken_file = "{token.name}"\n{keys}'
         (draft := self.cluster.home / "draft").write_text(config)
         draft.replace(self.cluster.home / "config.toml")
 
     def logs(self):
-        return self.cluster.logs() + self.sync_service.log.read_text()
+        return self.cluster.logs()
 
 
 @contextmanager

@@ -7,14 +7,15 @@ from tests.support.deployments import deployments
 
 
 @pytest.fixture(scope="session")
-def _pair(postgres, _model, tmp_path_factory):
+def _pair(cluster_class, postgres, _model, tmp_path_factory):
     config = f"""{_model.config()}
         [providers.scripted.models.medium]
         context = 32000
         output = 2000
     """
     folder = tmp_path_factory.mktemp("pair")
-    with deployments(postgres, folder, config, "laptop", "cloud", compactors=1) as pair:
+    options = {"compactors": 1, "cluster_class": cluster_class}
+    with deployments(postgres, folder, config, "laptop", "cloud", **options) as pair:
         yield pair
         assert not any("Traceback" in each.logs() for each in pair), [e.logs() for e in pair]
 
