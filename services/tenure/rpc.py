@@ -1,8 +1,10 @@
 """gRPC conventions that both ends of a call share: channels, tokens and errors."""
 
 import codecs
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -150,6 +152,20 @@ def decode_error(error: grpc.aio.AioRpcError, address: str) -> TenureError:
         hint = ": the TLS handshake failed" if "andshake failed" in (error.details() or "") else ""
         return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}{hint}")
     return TenureError(pb.ERROR_REASON_INTERNAL, f"{error.code().name}: {error.details()}")
+
+
+async def streamed(
+    start: Callable[[], Any], decode: Callable[[grpc.aio.AioRpcError], TenureError]
+) -> AsyncGenerator[Any]:
+    """The responses of a call, which ends when they are no longer read."""
+    call = start()
+    try:
+        async for response in call:
+            yield response
+    except grpc.aio.AioRpcError as error:
+        raise decode(error) from None
+    finally:
+        call.cancel()
 
 
 def is_transient(error: TenureError) -> bool:

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from functools import partial
 from typing import Any
-
-import grpc
 
 from tenure import v1 as pb
 from tenure.client.connection import Connection
 from tenure.client.endpoint import find_endpoint
 from tenure.client.retries import Patience
-from tenure.rpc import Tls, decode_error
+from tenure.core.errors import TenureError
+from tenure.rpc import Tls, decode_error, streamed
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
 
 REPLAY_S = 300
@@ -66,18 +67,11 @@ class SyncClient(Connection):
         request = pb.PushRequest(session_id=session_id, peer=peer, directory=os.fspath(directory))
         return self._move(self._stub.Push, request)
 
-    async def history(
+    def history(
         self, known: dict[str, int] | None = None, *, session_ids: Iterable[str] = ()
     ) -> AsyncGenerator[pb.HistoryResponse]:
         request = pb.HistoryRequest(known=known, session_ids=session_ids)
-        call = self._stub.History(request, metadata=self._metadata())
-        try:
-            async for frame in call:
-                yield frame
-        except grpc.aio.AioRpcError as error:
-            raise decode_error(error, self._address) from None
-        finally:
-            call.cancel()
+        return self._stream(self._stub.History, request)
 
     async def stage(self, pieces: Iterable[pb.ContentPiece]) -> None:
         await self._call(self._stub.StageContent, pb.StageContentRequest(contents=pieces))
@@ -92,12 +86,14 @@ class SyncClient(Connection):
     async def _move(self, method: Any, request: object) -> AsyncGenerator[pb.MoveProgress]:
         patience = Patience(self.patience_s)
         while True:
-            call = method(request, metadata=self._metadata())
             try:
-                async for response in call:
-                    yield response.progress
+                async with aclosing(self._stream(method, request)) as responses:
+                    async for response in responses:
+                        yield response.progress
                 return
-            except grpc.aio.AioRpcError as error:
-                await patience.pause_or_raise(decode_error(error, self._address))
-            finally:
-                call.cancel()
+            except TenureError as error:
+                await patience.pause_or_raise(error)
+
+    def _stream(self, method: Any, request: object) -> AsyncGenerator[Any]:
+        call = partial(method, request, metadata=self._metadata())
+        return streamed(call, partial(decode_error, address=self._address))

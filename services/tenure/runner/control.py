@@ -163,7 +163,7 @@ class Control:
         if await self._log.sessions.is_awaited(session):
             message = f"{session.parent.session_id} waits for this subagent; interrupt it first"
             raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
-        for lease in await self._log.sessions.delete([session_id]):
+        for lease in await self._log.sessions.delete(session_id):
             self._dispatcher.tell_owner(lease)
 
 

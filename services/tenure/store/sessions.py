@@ -37,7 +37,7 @@ AND_BELOW: Final = """
 # The leases are as they were before it.
 DELETE: Final = f"""
 with recursive doomed as (
-    select id, project from session where id = any(%s) {AND_BELOW}
+    select id, project from session where id = %s {AND_BELOW}
 ), deleted as (
     delete from session where id = any(array(
         select id from session where id = any(array(select id from doomed)) order by id for update
@@ -108,7 +108,8 @@ class Sessions:
 
     async def is_awaited(self, session: pb.Session) -> bool:
         """Whether it is a subagent that its parent has yet to hear the end of."""
-        parent = None if session.copy else await self._heads(session.parent.session_id)
+        parent_id = session.parent.session_id
+        parent = await self._heads(parent_id) if parent_id and not session.copy else None
         return bool(
             parent and any(each.session_id == session.id for each in parent.session.children)
         )
@@ -148,9 +149,9 @@ class Sessions:
             session = (await self.head(session.id)).session
         return session
 
-    async def delete(self, session_ids: list[str]) -> list[pb.Lease]:
-        """With their subagents. Returns the leases that this has ended."""
-        return list(map(decode_lease, await self._database.fetch(DELETE, [session_ids])))
+    async def delete(self, session_id: str) -> list[pb.Lease]:
+        """With its subagents. Returns the leases that this has ended."""
+        return list(map(decode_lease, await self._database.fetch(DELETE, [session_id])))
 
     async def prune(self, days: float, project: str, *, dry_run: bool) -> int:
         """Delete what has been stopped for so long, a few at a time. Subagents are not counted."""

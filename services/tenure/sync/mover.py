@@ -62,10 +62,8 @@ class Move:
         return await here.custody.adopt(here.project, self._adoption, force=force)
 
     async def run(self, source: Side, target: Side) -> pb.Session:
-        leaving, (workspace, landed) = (
-            (await source.locate(self._id)).session,
-            await self._at(target),
-        )
+        leaving, there = (await source.locate(self._id)).session, await target.locate(self._id)
+        workspace, landed = there.workspace, there.session
         if landed.id and not landed.copy:
             if leaving.id and not leaving.copy:
                 message = f"both deployments run a session {self._id!r} of their own"
@@ -90,12 +88,8 @@ class Move:
         fault_point("before_adoption")
         return await target.adopt(self._adoption)
 
-    async def _at(self, side: Side) -> tuple[str, pb.Session]:
-        found = await side.locate(self._id)
-        return found.workspace, found.session
-
     async def _copy(self, source: Side, target: Side) -> None:
-        (_, held), (_, leaving) = await self._at(target), await self._at(source)
+        held, leaving = [(await side.locate(self._id)).session for side in (target, source)]
         # From the last event that both have, so that another log with this id is noticed.
         known = {self._id: min(held.last_seq, leaving.last_seq) - 1} if held.id else {}
         if held.last_seq > leaving.last_seq and held.copy and not leaving.split_seq:

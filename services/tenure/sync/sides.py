@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar
 
 import grpc
@@ -15,7 +16,7 @@ from tenure.home import home
 from tenure.hosting.config import Config
 from tenure.hosting.network import dialling, is_loopback
 from tenure.hosting.telemetry import traced
-from tenure.rpc import bearer, check_token, decode_error, is_transient, open_channel
+from tenure.rpc import bearer, check_token, decode_error, is_transient, open_channel, streamed
 from tenure.store.exchange import Exchange
 from tenure.store.log import Log
 from tenure.sync.custody import Custody
@@ -130,15 +131,9 @@ class Peer:
     async def aclose(self) -> None:
         await self._channel.close()
 
-    async def history(self, request: pb.HistoryRequest) -> AsyncGenerator[pb.HistoryResponse]:
-        call = self._stub.History(request, metadata=traced(self._credentials))
-        try:
-            async for frame in call:
-                yield frame
-        except grpc.aio.AioRpcError as error:
-            raise self._theirs(error) from None
-        finally:
-            call.cancel()
+    def history(self, request: pb.HistoryRequest) -> AsyncGenerator[pb.HistoryResponse]:
+        call = partial(self._stub.History, request, metadata=traced(self._credentials))
+        return streamed(call, self._theirs)
 
     async def stage(self, pieces: Sequence[pb.ContentPiece]) -> None:
         await self._call(self._stub.StageContent, pb.StageContentRequest(contents=pieces))
