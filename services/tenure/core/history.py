@@ -36,6 +36,7 @@ class History:
 
     def __init__(self, *, whole: bool = False) -> None:
         self._whole = whole
+        self.last_event = pb.Event()  # Its id stands for the whole log up to it.
         self.messages: list[pb.Message] = []
         self.inbox: dict[str, pb.Input] = {}
         self.last_input = pb.Input()
@@ -75,6 +76,7 @@ class History:
         return [waiting for waiting in self.inbox.values() if waiting.delivery == delivery]
 
     def apply(self, event: pb.Event) -> None:
+        self.last_event = event
         match event.WhichOneof("body"):
             case "turn_started":
                 turn = event.turn_started

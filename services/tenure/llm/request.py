@@ -42,23 +42,22 @@ class RequestBuilder:
         system = "\n\n".join(filter(None, (setup.system_prompt, baseline)))
         self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq, media_from_seq)
         self._encoder = protocol.encoder(setup, system, session_id)
-        self._encoded = 0
-        self.size = 0  # Of the latest body.
+        self.encoded = self.size = 0  # The messages in the latest body, and its bytes.
 
     def wanted(self, messages: Sequence[pb.Message]) -> set[str]:
         """The hashes of the content that `body` needs."""
-        new = messages[self._encoded :]
+        new = messages[self.encoded :]
         return {file.content.hash for message in new for file in files_in(message)}
 
     def body(
         self, messages: Sequence[pb.Message], count: int, contents: Mapping[str, bytes] = {}
     ) -> bytes:
         """The request for the first `count` messages, which extend those of the last call."""
-        for message in messages[self._encoded : count]:
+        for message in messages[self.encoded : count]:
             for entry in self._lowering.lower(message, contents):
                 self._encoder.add(entry)
         body = self._encoder.body()
-        self._encoded, self.size = count, len(body)
+        self.encoded, self.size = count, len(body)
         return body
 
 
@@ -68,17 +67,15 @@ class TurnRequests:
     def __init__(self, session_id: str) -> None:
         self._session_id = session_id
         self._start: tuple[int, str] | None = None
-
-    @property
-    def size(self) -> int:
-        return self._builder.size if self._start else 0
+        self.latest: RequestBuilder | None = None
 
     def builder(self, setup: pb.RequestSetup, history: History) -> RequestBuilder:
         """For the turn that has just started."""
         model = history.last_answer.assistant.model
         # Whatever else changes the start of a request also ends its signatures.
-        if self._start != (start := (history.signed_from_seq, model)):
-            self._builder = RequestBuilder(
+        start = history.signed_from_seq, model
+        if self.latest is None or self._start != start:
+            self.latest = RequestBuilder(
                 model,
                 setup,
                 self._session_id,
@@ -87,4 +84,4 @@ class TurnRequests:
                 history.media_from_seq.get(model, 0),
             )
             self._start = start
-        return self._builder
+        return self.latest

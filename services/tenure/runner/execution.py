@@ -140,7 +140,7 @@ class Execution:
     async def _load(self) -> None:
         journal = self._journal
         fold = await self._ahead if self._ahead else None
-        if fold is None:
+        if fold is None or fold.history.last_event.id != self.lease.last_event_id:
             journal.session = await journal.read_session()
             fold = await patiently(lambda: self._runtime.folds.read(journal.session))
         journal.session, journal.history, self._requests = fold

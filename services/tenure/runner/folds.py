@@ -1,7 +1,7 @@
 """What makes a prompt quick: a history is kept after its execution, or read ahead of its lease.
 
-Neither is trusted. A kept history is checked against the log, and the first commit on one that was
-read ahead is refused if the log has changed since.
+Neither is trusted. A kept history must end with an event that the log has, and one that was read
+ahead with the event that the log ended with when its lease was granted.
 """
 
 import asyncio
@@ -28,7 +28,10 @@ class Fold(NamedTuple):
 
     def weight(self) -> int:
         """Roughly: its text is held as messages and encoded, each with some overhead."""
-        return 3 * self.requests.size + 2 * limits.KIB * (8 + len(self.history.messages))
+        messages, latest = self.history.messages, self.requests.latest
+        encoded, size = (latest.encoded, latest.size) if latest else (0, 0)
+        size += sum(message.ByteSize() for message in messages[encoded:])
+        return 3 * size + 2 * limits.KIB * (8 + len(messages))
 
 
 class Folds:
@@ -39,14 +42,15 @@ class Folds:
 
     async def read(self, session: pb.Session) -> Fold:
         kept = self._kept.pop(session.id, None)
-        if kept and await self._log.extend(kept.history, kept.session, session):
+        if kept and await self._log.extend(kept.history, kept.session.last_seq, session):
             return kept._replace(session=session)
         return Fold(session, await self._log.fold(session), TurnRequests(session.id))
 
     def keep(self, fold: Fold) -> None:
         """Only an idle session's. Those that wait may be many, and are to cost no memory."""
-        if fold.session.status == pb.STATUS_IDLE and fold.weight() <= KEPT_BYTES:
-            self._kept[fold.session.id] = fold
+        if fold.session.status == pb.STATUS_IDLE:
+            with suppress(ValueError):  # It is over the limit by itself.
+                self._kept[fold.session.id] = fold
 
     @contextmanager
     def reading_ahead(self, sessions: Iterable[pb.Session]) -> Iterator[None]:

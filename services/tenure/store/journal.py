@@ -9,7 +9,6 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.history import History
 from tenure.core.phases import Phase
-from tenure.core.summary import birth_of
 from tenure.store.append import Refusal
 from tenure.store.commit import Claim, Commit
 from tenure.store.log import Log
@@ -93,8 +92,6 @@ class Journal:
     async def read_session(self) -> pb.Session:
         head = await patiently(lambda: self._log.sessions.head(self.session.id))
         if not head.lease or Claim(head.lease.execution_id, head.lease.owner_id) != self._claim:
-            raise LeaseLost
-        if birth_of(self.session) not in (0, birth_of(head.session)):
             raise LeaseLost
         return head.session
 

@@ -57,7 +57,7 @@ class Survey(NamedTuple):
     owners_need_news: bool
 
 
-def decode_lease(row: Row) -> pb.Lease:
+def decode_lease(row: Row, last_event_id: str = "") -> pb.Lease:
     session_id, execution_id, owner_id, owner_address, phase, recovery_input_id, expires_at = row
     return pb.Lease(
         session_id=session_id,
@@ -67,6 +67,7 @@ def decode_lease(row: Row) -> pb.Lease:
         phase=PHASES_BY_NAME[phase],
         recovery_input_id=recovery_input_id,
         expire_time=expires_at,
+        last_event_id=last_event_id,
     )
 
 
@@ -88,9 +89,10 @@ class Leases:
             for nth, (session, owner) in enumerate(owners.items())
         ]
         rows = await self._database.fetch(
-            "select * from tenure_grant(%b, %s::int)", (jsonb(plan), self.lease_ms)
+            "select (lease).*, last_event_id from tenure_grant(%b, %s::int)",
+            (jsonb(plan), self.lease_ms),
         )
-        return list(map(decode_lease, rows))
+        return [decode_lease(row[:-1], row[-1].hex) for row in rows]
 
     async def renew(self, owner_id: str) -> list[str]:
         rows = await self._database.fetch(RENEW, {"owner_id": owner_id, "lease_ms": self.lease_ms})

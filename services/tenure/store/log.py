@@ -39,19 +39,17 @@ class Log:
             history.apply(event)
         return history
 
-    async def extend(self, history: History, old: pb.Session, session: pb.Session) -> bool:
-        """Bring the fold of `old`, as its last commit left it, up to `session`.
+    async def extend(self, history: History, seq: int, session: pb.Session) -> bool:
+        """Bring a fold that ends at `seq` up to `session`.
 
         Return False if a new fold is less to read, or if this is no longer the same log: a session
         may be deleted and made again, or lose its end to a forced move.
         """
-        if not session.checkpoint_seq <= old.last_seq <= session.last_seq:
+        if not session.checkpoint_seq <= seq <= session.last_seq:
             return False
-        async with aclosing(
-            self.events.between(session.id, old.last_seq - 1, session.last_seq)
-        ) as events:
+        async with aclosing(self.events.between(session.id, seq - 1, session.last_seq)) as events:
             last = await anext(events, None)
-            if not last or last.time != old.update_time:
+            if not last or last.id != history.last_event.id:
                 return False
             async for event in events:
                 history.apply(event)

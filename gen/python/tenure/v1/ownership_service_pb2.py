@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tenure/v1/ownership_service.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x01\n\x05Lease\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x15\n\rowner_address\x18\x04 \x01(\t\x12\x1f\n\x05phase\x18\x05 \x01(\x0e\x32\x10.tenure.v1.Phase\x12\x19\n\x11recovery_input_id\x18\x06 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"k\n\rAttachRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x05\x12\x12\n\nattachment\x18\x05 \x01(\x03\"2\n\x0e\x41ttachResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\"7\n\x0e\x41\x63quireRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_ids\x18\x02 \x03(\t\"3\n\x0f\x41\x63quireResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\" \n\x0cRenewRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\"8\n\rRenewResponse\x12\x15\n\rexecution_ids\x18\x01 \x03(\t\x12\x10\n\x08lease_ms\x18\x02 \x01(\x05\"8\n\x0eReleaseRequest\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\":\n\x11ListLeasesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x12ListLeasesResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x10\n\x0eRecoverRequest\"&\n\x0fRecoverResponse\x12\x13\n\x0bsession_ids\x18\x01 \x03(\t*\x91\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_READY\x10\x01\x12\x11\n\rPHASE_UNKNOWN\x10\x02\x12\x12\n\x0ePHASE_CONTINUE\x10\x03\x12\x0e\n\nPHASE_SAFE\x10\x04\x12\x14\n\x10PHASE_CANCELLING\x10\x05\x12\x13\n\x0fPHASE_CANCELLED\x10\x06\x32\xa7\x03\n\x10OwnershipService\x12\x41\n\x06\x41ttach\x12\x18.tenure.v1.AttachRequest\x1a\x19.tenure.v1.AttachResponse(\x01\x30\x01\x12@\n\x07\x41\x63quire\x12\x19.tenure.v1.AcquireRequest\x1a\x1a.tenure.v1.AcquireResponse\x12:\n\x05Renew\x12\x17.tenure.v1.RenewRequest\x1a\x18.tenure.v1.RenewResponse\x12@\n\x07Release\x12\x19.tenure.v1.ReleaseRequest\x1a\x1a.tenure.v1.ReleaseResponse\x12N\n\nListLeases\x12\x1c.tenure.v1.ListLeasesRequest\x1a\x1d.tenure.v1.ListLeasesResponse\"\x03\x90\x02\x01\x12@\n\x07Recover\x12\x19.tenure.v1.RecoverRequest\x1a\x1a.tenure.v1.RecoverResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tenure/v1/ownership_service.proto\x12\ttenure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x01\n\x05Lease\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x15\n\rowner_address\x18\x04 \x01(\t\x12\x1f\n\x05phase\x18\x05 \x01(\x0e\x32\x10.tenure.v1.Phase\x12\x19\n\x11recovery_input_id\x18\x06 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_event_id\x18\x08 \x01(\t\"k\n\rAttachRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x04 \x01(\x05\x12\x12\n\nattachment\x18\x05 \x01(\x03\"2\n\x0e\x41ttachResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\"7\n\x0e\x41\x63quireRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_ids\x18\x02 \x03(\t\"3\n\x0f\x41\x63quireResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\" \n\x0cRenewRequest\x12\x10\n\x08owner_id\x18\x01 \x01(\t\"8\n\rRenewResponse\x12\x15\n\rexecution_ids\x18\x01 \x03(\t\x12\x10\n\x08lease_ms\x18\x02 \x01(\x05\"8\n\x0eReleaseRequest\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\"\x11\n\x0fReleaseResponse\":\n\x11ListLeasesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x12ListLeasesResponse\x12 \n\x06leases\x18\x01 \x03(\x0b\x32\x10.tenure.v1.Lease\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x10\n\x0eRecoverRequest\"&\n\x0fRecoverResponse\x12\x13\n\x0bsession_ids\x18\x01 \x03(\t*\x91\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bPHASE_READY\x10\x01\x12\x11\n\rPHASE_UNKNOWN\x10\x02\x12\x12\n\x0ePHASE_CONTINUE\x10\x03\x12\x0e\n\nPHASE_SAFE\x10\x04\x12\x14\n\x10PHASE_CANCELLING\x10\x05\x12\x13\n\x0fPHASE_CANCELLED\x10\x06\x32\xa7\x03\n\x10OwnershipService\x12\x41\n\x06\x41ttach\x12\x18.tenure.v1.AttachRequest\x1a\x19.tenure.v1.AttachResponse(\x01\x30\x01\x12@\n\x07\x41\x63quire\x12\x19.tenure.v1.AcquireRequest\x1a\x1a.tenure.v1.AcquireResponse\x12:\n\x05Renew\x12\x17.tenure.v1.RenewRequest\x1a\x18.tenure.v1.RenewResponse\x12@\n\x07Release\x12\x19.tenure.v1.ReleaseRequest\x1a\x1a.tenure.v1.ReleaseResponse\x12N\n\nListLeases\x12\x1c.tenure.v1.ListLeasesRequest\x1a\x1d.tenure.v1.ListLeasesResponse\"\x03\x90\x02\x01\x12@\n\x07Recover\x12\x19.tenure.v1.RecoverRequest\x1a\x1a.tenure.v1.RecoverResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,34 +34,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OWNERSHIPSERVICE'].methods_by_name['ListLeases']._loaded_options = None
   _globals['_OWNERSHIPSERVICE'].methods_by_name['ListLeases']._serialized_options = b'\220\002\001'
-  _globals['_PHASE']._serialized_start=923
-  _globals['_PHASE']._serialized_end=1068
+  _globals['_PHASE']._serialized_start=946
+  _globals['_PHASE']._serialized_end=1091
   _globals['_LEASE']._serialized_start=82
-  _globals['_LEASE']._serialized_end=281
-  _globals['_ATTACHREQUEST']._serialized_start=283
-  _globals['_ATTACHREQUEST']._serialized_end=390
-  _globals['_ATTACHRESPONSE']._serialized_start=392
-  _globals['_ATTACHRESPONSE']._serialized_end=442
-  _globals['_ACQUIREREQUEST']._serialized_start=444
-  _globals['_ACQUIREREQUEST']._serialized_end=499
-  _globals['_ACQUIRERESPONSE']._serialized_start=501
-  _globals['_ACQUIRERESPONSE']._serialized_end=552
-  _globals['_RENEWREQUEST']._serialized_start=554
-  _globals['_RENEWREQUEST']._serialized_end=586
-  _globals['_RENEWRESPONSE']._serialized_start=588
-  _globals['_RENEWRESPONSE']._serialized_end=644
-  _globals['_RELEASEREQUEST']._serialized_start=646
-  _globals['_RELEASEREQUEST']._serialized_end=702
-  _globals['_RELEASERESPONSE']._serialized_start=704
-  _globals['_RELEASERESPONSE']._serialized_end=721
-  _globals['_LISTLEASESREQUEST']._serialized_start=723
-  _globals['_LISTLEASESREQUEST']._serialized_end=781
-  _globals['_LISTLEASESRESPONSE']._serialized_start=783
-  _globals['_LISTLEASESRESPONSE']._serialized_end=862
-  _globals['_RECOVERREQUEST']._serialized_start=864
-  _globals['_RECOVERREQUEST']._serialized_end=880
-  _globals['_RECOVERRESPONSE']._serialized_start=882
-  _globals['_RECOVERRESPONSE']._serialized_end=920
-  _globals['_OWNERSHIPSERVICE']._serialized_start=1071
-  _globals['_OWNERSHIPSERVICE']._serialized_end=1494
+  _globals['_LEASE']._serialized_end=304
+  _globals['_ATTACHREQUEST']._serialized_start=306
+  _globals['_ATTACHREQUEST']._serialized_end=413
+  _globals['_ATTACHRESPONSE']._serialized_start=415
+  _globals['_ATTACHRESPONSE']._serialized_end=465
+  _globals['_ACQUIREREQUEST']._serialized_start=467
+  _globals['_ACQUIREREQUEST']._serialized_end=522
+  _globals['_ACQUIRERESPONSE']._serialized_start=524
+  _globals['_ACQUIRERESPONSE']._serialized_end=575
+  _globals['_RENEWREQUEST']._serialized_start=577
+  _globals['_RENEWREQUEST']._serialized_end=609
+  _globals['_RENEWRESPONSE']._serialized_start=611
+  _globals['_RENEWRESPONSE']._serialized_end=667
+  _globals['_RELEASEREQUEST']._serialized_start=669
+  _globals['_RELEASEREQUEST']._serialized_end=725
+  _globals['_RELEASERESPONSE']._serialized_start=727
+  _globals['_RELEASERESPONSE']._serialized_end=744
+  _globals['_LISTLEASESREQUEST']._serialized_start=746
+  _globals['_LISTLEASESREQUEST']._serialized_end=804
+  _globals['_LISTLEASESRESPONSE']._serialized_start=806
+  _globals['_LISTLEASESRESPONSE']._serialized_end=885
+  _globals['_RECOVERREQUEST']._serialized_start=887
+  _globals['_RECOVERREQUEST']._serialized_end=903
+  _globals['_RECOVERRESPONSE']._serialized_start=905
+  _globals['_RECOVERRESPONSE']._serialized_end=943
+  _globals['_OWNERSHIPSERVICE']._serialized_start=1094
+  _globals['_OWNERSHIPSERVICE']._serialized_end=1517
 # @@protoc_insertion_point(module_scope)

@@ -71,6 +71,7 @@ class Lease(_message.Message):
     PHASE_FIELD_NUMBER: _builtins.int
     RECOVERY_INPUT_ID_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    LAST_EVENT_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     execution_id: _builtins.str
     owner_id: _builtins.str
@@ -79,6 +80,8 @@ class Lease(_message.Message):
     phase: Global___Phase.ValueType
     recovery_input_id: _builtins.str
     """Set while the execution has yet to take up work that another left in the middle."""
+    last_event_id: _builtins.str
+    """Only in the answer of the call that granted it: the event that the log then ended with."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -91,10 +94,11 @@ class Lease(_message.Message):
         phase: Global___Phase.ValueType = ...,
         recovery_input_id: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        last_event_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "expire_time", b"expire_time", "owner_address", b"owner_address", "owner_id", b"owner_id", "phase", b"phase", "recovery_input_id", b"recovery_input_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "expire_time", b"expire_time", "last_event_id", b"last_event_id", "owner_address", b"owner_address", "owner_id", b"owner_id", "phase", b"phase", "recovery_input_id", b"recovery_input_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

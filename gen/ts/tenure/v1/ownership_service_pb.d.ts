@@ -55,6 +55,13 @@ export declare type Lease = Message<"tenure.v1.Lease"> & {
    * @generated from field: google.protobuf.Timestamp expire_time = 7;
    */
   expireTime?: Timestamp | undefined;
+
+  /**
+   * Only in the answer of the call that granted it: the event that the log then ended with.
+   *
+   * @generated from field: string last_event_id = 8;
+   */
+  lastEventId: string;
 };
 
 /**

@@ -1,13 +1,14 @@
 -- Grants the planned leases whose session is still owed a turn and whose runner still has room.
--- What is passed over stays marked for the next scan.
+-- What is passed over stays marked for the next scan. Each lease comes with the id of the event
+-- that its log now ends with.
 create or replace function tenure_grant(plan jsonb, lease_ms integer)
-returns setof session_lease
+returns table (lease session_lease, last_event_id uuid)
 language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     granted text[];
 begin
-    -- Nothing is done under a lease before its first commit, which flushes the grant with it. If
-    -- Postgres loses the grant sooner, that commit is fenced, and the session is still marked.
+    -- Nothing with effects is done under a lease before its first commit, which flushes the grant
+    -- too. If Postgres loses the grant sooner, that commit is fenced and the session still marked.
     set local synchronous_commit = off;
     -- One replica at a time, so that two cannot both fill a runner's last place.
     perform pg_advisory_xact_lock(hashtext('tenure_grant'));
@@ -40,5 +41,7 @@ begin
 
     update session_recovery set wake_pending = false, wake_attempts = wake_attempts + 1
     where session_id = any(granted);
-    return query select * from session_lease where session_id = any(granted);
+    return query
+    select l, (select id from session_event where session_id = l.session_id order by seq desc limit 1)
+    from session_lease l where session_id = any(granted);
 end $$;
