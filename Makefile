@@ -14,14 +14,15 @@ test: .venv/installed  ## The tests that need only Python, on real Postgres, gRP
 
 test-clients: .venv/installed-lint  ## The TypeScript and Go examples, and grpcurl.
 	.ci/install-clients
+	.ci/install-deployed  # For its balancer.
 	scripts/generate-clients --check
 	$(BIN)/pytest tests/clients
 
 test-deployed: .venv/installed  ## The deploy files, and some tests behind HAProxy and PgBouncer.
 	.ci/install-deployed
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --behind-proxies tests/deployed \
-		tests/test_approvals.py tests/test_client_tools.py tests/test_compaction_corners.py \
-		tests/test_turns.py
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --behind-proxies tests/deployed \
+		tests/sync/test_moves.py tests/test_approvals.py tests/test_client_tools.py \
+		tests/test_compaction_corners.py tests/test_turns.py
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .

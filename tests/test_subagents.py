@@ -1,7 +1,5 @@
 """`task`: subagents as sessions of their own."""
 
-import asyncio
-
 import pytest
 
 from tenure import v1 as pb
@@ -149,7 +147,7 @@ async def test_news_that_dies_with_its_runner_is_found(
         chat = await Chat.create(client, model, directory)
         chat.script(delegate_once)
         await chat.prompt()
-        await asyncio.to_thread(runner.process.wait)
+        await runner.exit_code()
         await runner.start()
         await chat.settled()
     assert chat.requests[-1].texts("tool") == ["answer"]

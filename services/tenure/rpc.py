@@ -1,6 +1,7 @@
 """gRPC conventions that both ends of a call share: channels, tokens and errors."""
 
 import codecs
+import re
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,8 +65,15 @@ CODES = {
 
 SERVER_FAULTS = {Code.UNAVAILABLE, Code.INTERNAL, Code.DATA_LOSS}
 
-# Without our details, these come from the connection. A write to a broken one gives INTERNAL.
-BROKEN_CALL = {Code.UNAVAILABLE, Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.INTERNAL}
+# Without our details, these come from the connection. A write to a broken one gives INTERNAL, and
+# a stream that a balancer ends for a dead server UNKNOWN.
+BROKEN_CALL = {
+    Code.UNAVAILABLE,
+    Code.CANCELLED,
+    Code.DEADLINE_EXCEEDED,
+    Code.INTERNAL,
+    Code.UNKNOWN,
+}
 
 # For calls that nobody waits on, and that may begin just after their channel has closed.
 UNDELIVERED = (grpc.aio.AioRpcError, grpc.aio.UsageError)
@@ -97,7 +105,12 @@ class Tls:
 def open_channel(address: str, tls: Tls | None = None, *, spread: bool = False) -> grpc.aio.Channel:
     """`address` is `host:port`, or several `ip:port` with commas, of which any may answer."""
     options = [*CHANNEL_OPTIONS, ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")]
-    target = f"ipv4:{address}" if "," in address else address
+    target = address
+    if "," in address:
+        if not re.fullmatch(r"([\d.]+:\d+(,|$))+", address):
+            message = f"{address}: several addresses must each be like 10.0.0.1:7441, with no name"
+            raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
+        target = f"ipv4:{address}"
     if tls is None:
         return grpc.aio.insecure_channel(target, options)
     if tls.server_name:

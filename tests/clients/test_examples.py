@@ -8,6 +8,7 @@ import pytest
 from tenure import v1 as pb
 from tenure.testing import Call, Gate, Refusal, Reply
 from tests.clients.programs import ROOT, TOOLS, run, started, succeed, tool
+from tests.deployed.proxies import ProxiedCluster
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
@@ -88,6 +89,21 @@ async def test_a_stream_that_drops_in_mid_answer_leaves_no_gap_and_no_repeat(
         output, errors = await program.ends()
     assert output == "Counting.\nDrei Wörter 🙂, no more and no less.\n"
     assert errors.count("trying again") >= 2
+
+
+async def test_an_example_outlives_its_runner_behind_a_balancer(
+    command, new_cluster, model, directory
+):
+    cluster = new_cluster(cluster_class=ProxiedCluster)
+    [runner] = cluster.runners
+    model.script(None, Reply("Cut", Gate()), "Whole.")
+    environment = {"TENURE_ADDRESS": runner.address, "TENURE_TOKEN": cluster.token}
+    async with started(*command, PROMPT, cwd=directory, **environment) as program:
+        await program.prints("Cut")
+        runner.kill()
+        await runner.start()
+        output, _ = await program.ends()
+    assert output == "Cut\nWhole.\n"
 
 
 async def test_a_call_made_while_the_example_is_away_is_answered_on_its_return(

@@ -49,6 +49,19 @@ async def test_an_idle_watch_outlives_the_balancers_idle_timeout(new_cluster, mo
         assert frame.updates[0].event.input_admitted.input.text == "still there?"
 
 
+async def test_a_run_outlives_the_runner_that_streams_it(new_cluster, model, directory):
+    cluster = new_cluster(cluster_class=ProxiedCluster)
+    async with cluster.client() as client:
+        chat, said = await Chat.create(client, model, directory), []
+        chat.script(Reply("cut", Gate()), "whole")
+        async for update in client.run(chat.id, "go"):
+            said += filter(None, [update.delta.text])
+            if update.delta.text == "cut":
+                cluster.runners[0].kill()
+                await cluster.runners[0].start()
+    assert said == ["cut", "whole"]
+
+
 async def test_the_balancer_passes_over_a_runner_that_drains_or_freezes(
     new_cluster, model, directory
 ):
@@ -69,7 +82,7 @@ async def test_the_balancer_passes_over_a_runner_that_drains_or_freezes(
         assert owner.alive
         gate.open()
         await chat.settled()
-        await asyncio.to_thread(owner.process.wait)
+        await owner.exit_code()
 
     async with grpc.aio.insecure_channel(owner.address) as channel:
         stream = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())

@@ -120,7 +120,11 @@ class Service:
 
     async def terminate(self):
         self.process.terminate()
-        assert await asyncio.to_thread(self.process.wait) == 0, self.log.read_text()
+        assert await self.exit_code() == 0, self.log.read_text()
+
+    async def exit_code(self):
+        """Bounded: a thread that waited for ever would outlast the test's timeout."""
+        return await asyncio.to_thread(self.process.wait, 60)
 
     @property
     def alive(self):

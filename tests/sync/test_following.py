@@ -3,7 +3,7 @@
 import asyncio
 
 from tenure import v1 as pb
-from tenure.testing import Call
+from tenure.testing import Call, Gate, Reply
 from tests.support.chat import Chat
 from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
@@ -100,3 +100,13 @@ async def test_a_session_that_was_pushed_is_watched_from_where_it_began(
     assert (back["workspace"], back["copy"]) == ("laptop", False)
     for each in (laptop, cloud):
         assert not (await each.syncing.status()).links[0].problems
+
+
+async def test_a_move_that_takes_long_says_what_it_is_doing(laptop, chat, tmp_path):
+    chat.script(Reply(held := Gate(), "done"))
+    await chat.prompt()
+    await held.reached()
+    with laptop.shell(tmp_path).in_terminal("sync", "push", chat.id, "--to", "cloud") as terminal:
+        terminal.expect("waiting for its turn to end")
+        held.open()
+        terminal.expect("now belongs to cloud")

@@ -166,7 +166,8 @@ async def test_a_move_that_is_cut_short_is_mended_by_calling_again(
     await chat.prompt()
     await eventually(lambda: turns)
     moving = asyncio.create_task(finished(move(how, laptop, cloud, chat.id)))  # It calls again.
-    assert await asyncio.to_thread(service.process.wait) == -9
+    await eventually(lambda: not service.alive or (moving.done() and moving.result()))
+    assert service.process.returncode == -9
     await service.start()
     await moving
     assert await owners(chat.id, laptop, cloud) == ["cloud"]

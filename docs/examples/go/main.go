@@ -47,13 +47,19 @@ func main() {
 
 	c := conversation{tenure: tenure, id: id, afterSeq: receipt.Seq}
 	err := c.follow(ctx)
-	for ; status.Code(err) == codes.Unavailable; err = c.follow(ctx) {
+	for ; isBroken(err); err = c.follow(ctx) {
 		log.Print("trying again: ", err)
 		time.Sleep(250 * time.Millisecond)
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+// isBroken tells a lost connection, for which a balancer has several codes, from Tenure's refusal.
+func isBroken(err error) bool {
+	s, ofCall := status.FromError(err)
+	return err != nil && ofCall && (s.Code() == codes.Unavailable || len(s.Details()) == 0)
 }
 
 type conversation struct {
