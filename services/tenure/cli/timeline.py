@@ -35,6 +35,7 @@ class Timeline:
         self._period: Period | None = None
         self._open: dict[str, Stretch] = {}
         self._turns = 0
+        self._status = pb.StatusChanged(status=pb.STATUS_IDLE)
         self._now = self._before = 0.0  # The times of the last two commits.
 
     def take(self, event: pb.Event) -> Period | None:
@@ -42,9 +43,13 @@ class Timeline:
         if (time := event.time.ToMicroseconds() / 1e6) != self._now:
             self._before, self._now = self._now, time
         self._apply(event)
-        if event.status_changed.status not in STOPPED or self._period is None:
+        if event.HasField("status_changed"):
+            self._status = event.status_changed
+        # A session that moves while it is stopped keeps its status.
+        may_end = event.HasField("status_changed") or event.HasField("session_moved")
+        if not (may_end and self._status.status in STOPPED and self._period):
             return None
-        self._period.outcome = describe_status(event.status_changed)
+        self._period.outcome = describe_status(self._status)
         for key in list(self._open):
             self._end(key)
         return self.rest()

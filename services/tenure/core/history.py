@@ -40,6 +40,7 @@ class History:
         self.messages: list[pb.Message] = []
         self.inbox: dict[str, pb.Input] = {}
         self.last_input = pb.Input()
+        self.traceparent = ""  # Of what is being worked on: that input, or a user's own call.
         self.auto_approve = False
         self.step = 0
         self.setup_hash = b""
@@ -85,6 +86,7 @@ class History:
                 self.open_answer.assistant.model = turn.model
                 if turn.setup_hash != self.setup_hash or self._start_changed:
                     self.signed_from_seq, self._start_changed = event.seq, False
+                self.traceparent = self.last_input.traceparent
                 self.step, self.setup_hash = turn.step, turn.setup_hash
                 self.turn_owed, self.failed_answer, self.stranded = True, None, False
             case "answer_ended":
@@ -169,7 +171,7 @@ class History:
         return carry
 
     def _promote(self, promoted: pb.Input, event: pb.Event) -> None:
-        message = self._add(promoted.id, event)
+        message, self.traceparent = self._add(promoted.id, event), promoted.traceparent
         if promoted.HasField("call"):
             message.shell.command = promoted.text
             message.shell.call.CopyFrom(promoted.call)
@@ -212,6 +214,7 @@ class History:
         self.checkpoint_seq, self._start_changed = event.seq, True
         self.open_compaction, self.reported, self.refused_by = "", None, ""
         self.last_input, self.auto_approve = carry.last_input, carry.auto_approve
+        self.traceparent = carry.last_input.traceparent
         self.step, self.turn_owed, self.overflows = carry.step, carry.turn_owed, carry.overflows
         self.failed_answer = carry.failed_answer if carry.HasField("failed_answer") else None
         self.learnt_contexts, self.grants = dict(carry.learnt_contexts), set(carry.grants)

@@ -44,6 +44,7 @@ class Work:
     events: list[pb.Event]
     phase: Phase
     calls: Sequence[pb.ToolCall] = ()
+    traceparent: str | None = None  # If it takes up another input.
 
 
 @dataclass(slots=True)
@@ -180,7 +181,8 @@ def _after_failure(session: pb.Session, history: History, situation: Situation) 
 
 def _between_turns(session: pb.Session, history: History, situation: Situation) -> Step:
     if errand := next((each for each in history.inbox.values() if each.HasField("call")), None):
-        return Leave([]) if situation.draining else Work([_promoted(errand)], pb.PHASE_CONTINUE)
+        taken_up = Work([_promoted(errand)], pb.PHASE_CONTINUE, traceparent=errand.traceparent)
+        return Leave([]) if situation.draining else taken_up
     spent = exhaustion(session, situation.uncommitted)
     if session.compaction_requested:
         if spent:

@@ -67,7 +67,7 @@ class Execution:
     @property
     def about(self) -> dict[str, str]:
         """For the log."""
-        traceparent = self._journal.history.last_input.traceparent
+        traceparent = self._journal.history.traceparent
         return {"session_id": self.lease.session_id, "traceparent": traceparent}
 
     def nudge(self, *, reread: bool) -> None:
@@ -203,7 +203,7 @@ class Execution:
 
     def _compact(self, need: Need, setup: Setup) -> None:
         session, history = self._journal.session, self._journal.history
-        parent = self._spans.between_turns(session, history.last_input.traceparent)
+        parent = self._spans.between_turns(session, history.traceparent)
         self._workers.compact(
             self._compactor.compact(need, session.last_seq, history, setup, parent)
         )
@@ -213,7 +213,7 @@ class Execution:
         window = 0
         with suppress(TenureError):  # A user's command needs no model.
             window = kit.agent.setup(session, history).budget.context
-        if work.events and not await self._commit(work.events, work.phase):
+        if work.events and not await self._commit(work.events, work.phase, work.traceparent):
             return
         for call in work.calls:
             parent = self._spans.current_turn(session, history)
@@ -253,7 +253,7 @@ class Execution:
         contents: Sequence[bytes] = (),
     ) -> bool:
         history = self._journal.history
-        stamp(events, history.last_input.traceparent if traceparent is None else traceparent)
+        stamp(events, history.traceparent if traceparent is None else traceparent)
         finishes_turn = self._turn is not None and not history.in_turn
         return await self._journal.commit(
             events, phase, contents=contents, finishes_turn=finishes_turn

@@ -61,7 +61,7 @@ class ExecutionSpans:
     def begin_turn(
         self, session: pb.Session, history: History, since: int | None = None
     ) -> Context:
-        parent = self.between_turns(session, history.last_input.traceparent)
+        parent = self.between_turns(session, history.traceparent)
         if not self._agent.is_recording():
             return parent
         with span_id_from(f"{self._lease.execution_id} {history.last_answer.id}"):
@@ -73,7 +73,8 @@ class ExecutionSpans:
 
     def current_turn(self, session: pb.Session, history: History) -> Context:
         """An execution may begin in the middle of a turn, as it does after an approval."""
-        return self._turn_context if self._turn else self.begin_turn(session, history)
+        goes_on = self._turn and self._working_for and self._working_for[0] == history.traceparent
+        return self._turn_context if goes_on else self.begin_turn(session, history)
 
     def end_turn(self) -> None:
         if self._turn:
@@ -87,13 +88,13 @@ class ExecutionSpans:
         self._agent.end()
 
     def end_predecessors(self, session: pb.Session, history: History) -> None:
-        if not (history.last_input.traceparent and history.messages):
+        if not (history.traceparent and history.messages):
             return
         lost_id = self._lease.recovery_input_id.removeprefix(CONTINUATION_PREFIX)
         lost = ExecutionSpans(pb.Lease(session_id=session.id, execution_id=lost_id))
         prompts = (message for message in reversed(history.messages) if message.HasField("user"))
         began = next(prompts, history.messages[0]).create_time
-        lost.between_turns(session, history.last_input.traceparent, began.ToNanoseconds())
+        lost.between_turns(session, history.traceparent, began.ToNanoseconds())
         if history.in_turn:
             lost.begin_turn(session, history, history.last_answer.create_time.ToNanoseconds())
         for span in filter(None, (lost._turn, lost._agent)):

@@ -116,5 +116,5 @@ class Workers:
     def _record(self, event: pb.Event, contents: Sequence[bytes] = ()) -> None:
         if not self._journal.uncommitted:
             self.commit_by = time.monotonic() + COMMIT_WITHIN_S
-        stamp([event], self._journal.history.last_input.traceparent)
+        stamp([event], self._journal.history.traceparent)
         self._journal.record(event, contents)
