@@ -8,6 +8,8 @@ import socket
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
+from tenure import v1 as pb
+from tenure.cli.timeline import Timeline
 from tenure.testing import Call, Refusal, Reply
 from tests.support.chat import Chat
 from tests.support.collector import Collector
@@ -135,19 +137,39 @@ async def test_a_collector_that_never_answers_holds_up_no_session_and_no_exit(
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
             "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",  # Whatever waited for it would time the test out.
             "OTEL_BSP_SCHEDULE_DELAY": "1",
+            "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization: Bearer {KEY}",  # It should have an =.
         }
         cluster = new_cluster(environment=environment)
         model.script("s", *[Reply(calls=[Call("glob", pattern="x")])] * 20, "done")
         done = shell_of(cluster, directory, **environment)("run", "go", "--session", "s")
         assert (done.stdout, set(done.stderr.splitlines())) == ("done\n", {"→ glob x"})
         await cluster.runners[0].terminate()
+    assert (KEY in cluster.logs(), "name=value" in cluster.logs()) == (False, True)
 
 
-async def test_events_carry_the_callers_trace_id_even_with_no_collector(chat):
-    with TracerProvider().get_tracer("caller").start_as_current_span("caller") as caller:
-        await chat.call(Call("bash", command="true"))
-    trace_ids = {event.trace_id for event in (await chat.events())[1:]}
-    assert trace_ids == {f"{caller.get_span_context().trace_id:032x}"}
+async def test_events_carry_the_callers_trace_id_even_with_no_collector(chat, client):
+    for work in (chat.call(Call("bash", command="true")), client.shell(chat.id, "true")):
+        before = len(await chat.events())
+        with TracerProvider().get_tracer("caller").start_as_current_span("caller") as caller:
+            await work
+        await chat.settled()
+        trace_ids = {event.trace_id for event in (await chat.events())[before:]}
+        assert trace_ids == {f"{caller.get_span_context().trace_id:032x}"}
+
+
+def test_standard_settings_are_taken_and_a_bad_one_is_one_line(cluster, collector, directory):
+    tenure = shell_of(cluster, directory, **collector.over_grpc)
+    tenure("ls", OTEL_EXPORTER_OTLP_COMPRESSION="none", OTEL_BSP_MAX_QUEUE_SIZE="")
+    assert collector.named("tenure ls")
+    assert "OTEL_" in tenure.refuses("ls", OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT="4k")
+
+
+async def test_a_timeline_ends_the_move_of_an_idle_session_at_once(chat):
+    await chat.call(Call("glob", pattern="x"))
+    events, timeline = await chat.events(), Timeline()
+    move = [pb.Event(session_moved={"workspace": "b"}), pb.Event(session_arrived={})]
+    periods = list(filter(None, map(timeline.take, [*events, *move, *events[1:]])))
+    assert [period.stretches[0].kind for period in periods] == ["prompt", "move", "prompt"]
 
 
 async def test_a_timeline_has_each_period_and_what_is_still_open(cluster, client, model, directory):

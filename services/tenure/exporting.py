@@ -1,6 +1,7 @@
 """Sends a process's spans and metrics where the standard `OTEL_*` variables say, if anywhere."""
 
 import hashlib
+import logging
 import os
 import threading
 import time
@@ -11,6 +12,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import metrics, trace
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
@@ -30,8 +34,12 @@ _next_span_id: ContextVar[int] = ContextVar("next_span_id", default=0)
 def exporting(role: str, *, with_metrics: bool = True) -> Iterator[None]:
     starts = {"TRACES": _start_traces} | ({"METRICS": _start_metrics} if with_metrics else {})
     if wanted := [start for signal, start in starts.items() if _is_wanted(signal)]:
-        os.environ.update({name: os.environ.get(name, value) for name, value in DEFAULTS.items()})
-    stops = [start(_resource(role)) for start in wanted]
+        _prepare_settings()
+    try:
+        stops = [start(_resource(role)) for start in wanted]
+    except Exception as error:  # The SDK's have no common class.
+        message = f"an OTEL_* variable has a bad value: {error}"
+        raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from None
     try:
         yield
     finally:
@@ -51,6 +59,22 @@ def span_id_from(name: str) -> Iterator[None]:
         yield
     finally:
         _next_span_id.reset(restore)
+
+
+def _prepare_settings() -> None:
+    # The standard has these two stand for the default, and the SDK refuses them.
+    for name, value in list(os.environ.items()):
+        is_default = not value or (name.endswith("_COMPRESSION") and value == "none")
+        if name.startswith("OTEL_") and is_default:
+            del os.environ[name]
+    os.environ.update({name: os.environ.get(name, value) for name, value in DEFAULTS.items()})
+    logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK would quote a malformed one, with the collector's key."""
+    record.msg, record.args = "OTEL_EXPORTER_OTLP_HEADERS must be like name=value,name=value", ()
+    return True
 
 
 # The SDK is imported below, as it would slow every start that exports nothing.
