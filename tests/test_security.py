@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from contextlib import aclosing
+from urllib.parse import quote
 
 import grpc
 import pytest
@@ -11,7 +12,9 @@ from grpc_reflection.v1alpha import reflection_pb2
 from tenure import v1 as pb
 from tenure.cli.stack.ports import free_addresses
 from tenure.client import TenureError
-from tenure.rpc import Tls, bearer
+from tenure.hosting.network import reachable
+from tenure.rpc import Tls, bearer, open_channel
+from tenure.store.database import connection_settings
 from tenure.store.tokens import Role, token_id
 from tenure.testing import Call, Gate, Reply
 from tests.support.certificates import issue, table
@@ -126,7 +129,7 @@ async def test_readiness_follows_postgres_and_draining_while_liveness_stays(
         runner.process.terminate()
         await becomes(NOT_SERVING)
         gate.open()
-        assert await asyncio.to_thread(runner.process.wait) == 0
+        assert await runner.exit_code() == 0
 
 
 async def test_reflection_needs_a_token(cluster):
@@ -168,6 +171,38 @@ async def test_a_revoked_token_stops_working_and_its_watch_ends(cluster, operato
         with pytest.raises(TenureError, match="revoked"):
             await client.get_session(chat.id)
     assert "no such token" in operator.refuses("token", "--revoke", token)
+
+
+async def test_a_runner_whose_own_token_is_revoked_stops_and_says_why(new_cluster):
+    cluster = new_cluster()
+    cluster.sql("delete from token where role = 'service'")
+    await eventually(lambda: not cluster.runners[0].alive)
+    assert "token was revoked" in cluster.logs()
+
+
+def test_an_unset_variable_does_not_stand_for_a_default(operator):
+    assert "after --project is empty" in operator.refuses("prune", "--days", "0", "--project", "")
+    assert "after --revoke= is empty" in operator.refuses("token", "--revoke=")
+    assert "not a number" in operator.refuses("prune", "--days", "nan")
+
+
+@pytest.mark.parametrize(
+    "password", ["a@hunter2", "hunter2/a", "a/hunter2", "hunter2/a?b", "%hunter2"]
+)
+def test_a_password_that_would_be_misread_is_refused_unquoted(password):
+    with pytest.raises(TenureError, match="write %40") as refused:
+        connection_settings(f"postgresql://me:{password}@127.0.0.1:1/db")
+    assert "hunter2" not in str(refused.value)
+    escaped = f"postgresql://me:{quote(password, safe='')}@127.0.0.1:1/db?application_name=a@b"
+    assert connection_settings(escaped)["password"] == password
+
+
+def test_an_address_that_could_never_be_reached_is_refused():
+    with pytest.raises(TenureError, match="with no name"):
+        open_channel("localhost:1,localhost:2")
+    with pytest.raises(TenureError, match="with no port"):
+        reachable("127.0.0.1:1", "runner-1:7441")
+    assert reachable("[::]:1", "[::1]") == "[::1]:1"
 
 
 async def test_prune_takes_only_old_stopped_sessions_of_its_project(

@@ -1,6 +1,7 @@
 """Commands for deployments, which work on `TENURE_DATABASE_URL`."""
 
 import asyncio
+import math
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -25,7 +26,7 @@ T = TypeVar("T")
 Command = Callable[..., None]
 
 ROLES = ["runner", "ownership", "compaction", "sync"]
-SEVERAL = "A runner takes several, with commas."
+SEVERAL = "A runner takes several IPv4 addresses, with commas."
 
 
 def _address(name: str, port: int, text: str) -> Callable[[Command], Command]:
@@ -128,6 +129,8 @@ def token(role: str, project: str, workspace: str, listing: bool, revoke: str) -
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 def prune(days: float, project: str, dry_run: bool) -> None:
     """Delete old sessions that have stopped, with their subagents and stored content."""
+    if math.isnan(days):
+        raise click.BadParameter("it is not a number", param_hint="--days")
     scope = project and check_name("--project", project)
     count = _with_database(lambda database: Sessions(database).prune(days, scope, dry_run=dry_run))
     say(f"{'would delete' if dry_run else 'deleted'} {count} session{'s' * (count != 1)}")

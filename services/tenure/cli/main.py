@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import itertools
 import logging
 import os
+import re
 import signal
 import sys
 from importlib import import_module
@@ -55,6 +57,14 @@ def tenure() -> None:
     """Run LLM agent sessions that outlive the process, the machine and the context window."""
 
 
+def _refuse_empty(arguments: list[str]) -> None:
+    """An unset variable must not pass for a default, which may be every project."""
+    options = itertools.takewhile(lambda argument: argument != "--", arguments)
+    for before, argument in itertools.pairwise(["tenure", *options]):
+        if not argument or re.fullmatch(r"--[\w-]+=", argument):
+            raise click.UsageError(f"the value after {argument or before[:80]} is empty")
+
+
 def main() -> None:
     # By default, collections take a quarter of a command's time, most of that at its exit.
     gc.set_threshold(20_000)
@@ -68,6 +78,7 @@ def main() -> None:
     # Bytes that are not UTF-8 arrive as lone surrogates, which no message can hold.
     arguments = [os.fsencode(argument).decode(errors="replace") for argument in sys.argv[1:]]
     try:
+        _refuse_empty(arguments)
         sys.exit(tenure.main(arguments, "tenure", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

@@ -1,6 +1,7 @@
 """Who is calling."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +14,8 @@ from tenure.store.tokens import Caller, Role, Tokens, token_id
 
 # How long a token that was revoked goes on working.
 CACHE_S = 5
+
+log = logging.getLogger(__name__)
 
 
 class Authenticator:
@@ -42,9 +45,11 @@ class Authenticator:
             self._background.spawn(self._refresh(token))
 
     async def _refresh(self, token: str) -> None:
-        with suppress(TenureError):
-            await self._look_up(token)
-        self._refreshing.remove(token)
+        try:
+            with suppress(TenureError):
+                await self._look_up(token)
+        finally:
+            self._refreshing.remove(token)
 
     async def _look_up(self, token: str) -> Caller | None:
         asked_at = time.monotonic()
@@ -56,15 +61,25 @@ class Authenticator:
 
 
 @asynccontextmanager
-async def service_credentials(tokens: Tokens) -> AsyncIterator[Metadata]:
+async def service_credentials(tokens: Tokens, stopping: asyncio.Event) -> AsyncIterator[Metadata]:
     """Whoever can reach the database is a service already, so each mints its own token."""
     token = await tokens.mint(Caller(Role.SERVICE))
+
+    async def stop_if_revoked() -> None:
+        while not stopping.is_set():
+            await asyncio.sleep(CACHE_S)
+            with suppress(TenureError):
+                if not any(await tokens.find_all([token])):
+                    log.error("stopping: this service's token was revoked; a restart makes another")
+                    stopping.set()
+
     try:
-        yield bearer(token)
+        async with Background() as background:
+            background.spawn(stop_if_revoked())
+            yield bearer(token)
     finally:
-        with suppress(
-            TenureError, TimeoutError
-        ):  # Left behind, it is a hash that nobody can match.
+        # Left behind, it is a hash that nobody can match.
+        with suppress(TenureError, TimeoutError):
             await asyncio.wait_for(tokens.revoke(token_id(token)), 1)
 
 

@@ -48,6 +48,8 @@ def bind_with(server: grpc.aio.Server, address: str, tls: TlsConfig | None) -> s
 
 def reachable(address: str, advertised_host: str) -> str:
     """Where other processes find a listener."""
+    if ":" in advertised_host.rpartition("]")[2]:
+        raise _bad(f"--advertise {advertised_host}: give a host with no port, or [an IPv6 one]")
     host, _, port = address.rpartition(":")
     return f"{advertised_host or (socket.getfqdn() if host in EVERYWHERE else host)}:{port}"
 

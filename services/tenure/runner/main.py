@@ -57,7 +57,9 @@ async def serve_runner(
         load_vocabulary()
 
     async with AsyncExitStack() as stack:
-        credentials = await stack.enter_async_context(service_credentials(Tokens(host.database)))
+        credentials = await stack.enter_async_context(
+            service_credentials(Tokens(host.database), host.stopping)
+        )
         channel = await stack.enter_async_context(host.dial(ownership_address, spread=True))
         to_compaction = await stack.enter_async_context(host.dial(compaction_address, spread=True))
         providers = await stack.enter_async_context(aclosing(Providers()))

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, LiteralString
 
 import orjson
@@ -32,6 +33,8 @@ CONNECTION_DEFAULTS = {
 }
 # Lost connections, deadlocks and shutdowns: a new try may go through.
 TRANSIENT_STATES = ("08", "40", "57P")
+# The password ends at its first @ or /. The rest of it would be taken for a host or a database.
+STRAY_AT = re.compile(r"\w+://[^@/]*[@/][^?]*@")
 
 # It reports each connection that a restart of Postgres broke. The caller's error says enough.
 logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
@@ -42,11 +45,16 @@ def jsonb(value: object) -> Jsonb:
 
 
 def connection_settings(url: str) -> dict[str, Any]:
-    try:
-        return CONNECTION_DEFAULTS | conninfo_to_dict(url)
-    except psycopg.ProgrammingError:  # Its message may quote the password.
-        message = "TENURE_DATABASE_URL is not a URL like postgresql://user:password@host/database"
-        raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from None
+    """What is misread is refused here, since Postgres's own errors would quote the password."""
+    with suppress(psycopg.ProgrammingError):
+        settings = conninfo_to_dict(url)
+        if re.fullmatch(r"[\d,]*", str(settings.get("port", ""))) and not STRAY_AT.match(url):
+            return CONNECTION_DEFAULTS | settings
+    raise TenureError(
+        pb.ERROR_REASON_BAD_CONFIG,
+        "TENURE_DATABASE_URL is not a URL like postgresql://user:password@host/database; "
+        "in a password, write %40 for @ and %2F for /",
+    )
 
 
 def unavailable(error: Exception) -> TenureError:

@@ -35,7 +35,7 @@ async def serve_sync(host: Host, address: str) -> None:
     replica_id, workspace = new_id("sync"), workspace_name(host.at_start)
     log, exchange, links = Log(host.database), Exchange(host.database), Links(host.database)
     async with (
-        service_credentials(Tokens(host.database)) as credentials,
+        service_credentials(Tokens(host.database), host.stopping) as credentials,
         Background() as background,
         host.listen(address) as listener,
     ):
