@@ -1,6 +1,5 @@
 """What a balancer and a pooler could break."""
 
-import asyncio
 import signal
 
 import grpc
