@@ -15,7 +15,7 @@ from tests.support.chat import Chat
 from tests.support.cluster import Cluster
 from tests.support.shell import Shell
 
-SLOW = Workload(sessions=2500, steps=2, deltas=100, pace_ms=100)
+SLOW = Workload(sessions=2500, steps=2, deltas=300, pace_ms=100)  # Outlasts their start.
 AT_ONCE = 100
 WAITING = (1000, 11_000)  # The first thousand warm the runner up.
 IDLE_S = 20

@@ -41,9 +41,10 @@ class Dispatcher:
 
     async def _acquire_all(self, sessions: list[pb.Session]) -> list[None]:
         by_id = {session.id: session for session in sessions}
-        with self._folds.reading_ahead(by_id.values()):
-            for lease in await self._link.acquire(list(by_id)):
-                self.tell_owner(lease)
-                if session := by_id.get(lease.session_id):
-                    self._relays.track(Head(session, lease))
+        for each in by_id.values():
+            self._folds.read_ahead(each)
+        for lease in await self._link.acquire(list(by_id)):
+            self.tell_owner(lease)
+            if session := by_id.get(lease.session_id):
+                self._relays.track(Head(session, lease))
         return [None] * len(sessions)

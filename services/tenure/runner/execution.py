@@ -57,7 +57,6 @@ class Execution:
         self._bell, self._reread = Bell(), False
         claim = Claim(lease.execution_id, lease.owner_id)
         self._journal = Journal(runtime.log, lease.session_id, claim)
-        self._ahead = runtime.folds.claim(lease.session_id)
         self._requests = TurnRequests(lease.session_id)
         self._workers = Workers(self._journal, runtime.standing, self._bell)
         self._compactor = Compactor(runtime.compaction, lease)
@@ -93,11 +92,13 @@ class Execution:
             if self._turn:
                 self._turn.close()
             self._spans.end(self._journal.session)
-        if self._journal.session.status == pb.STATUS_FAILED:  # Its message may quote content.
-            reason = pb.ErrorReason.Name(self._journal.session.error.reason)
+        session = self._journal.session
+        if session.status == pb.STATUS_FAILED:  # Its message may quote content.
+            reason = pb.ErrorReason.Name(session.error.reason)
             log.warning("the session failed: %s", reason, extra=self.about)
-        self._runtime.folds.keep(Fold(self._journal.session, self._journal.history, self._requests))
-        return self._journal.session
+        elif session.status == pb.STATUS_IDLE:  # One that waits is to cost no memory.
+            self._runtime.folds.keep(Fold(session, self._journal.history, self._requests))
+        return session
 
     async def _work(self) -> None:
         journal, standing = self._journal, self._runtime.standing
@@ -138,11 +139,10 @@ class Execution:
                     await self._leave(leave)
 
     async def _load(self) -> None:
-        journal = self._journal
-        fold = await self._ahead if self._ahead else None
-        if fold is None or fold.history.last_event.id != self.lease.last_event_id:
+        journal, folds = self._journal, self._runtime.folds
+        if (fold := await folds.take(self.lease)) is None:
             journal.session = await journal.read_session()
-            fold = await patiently(lambda: self._runtime.folds.read(journal.session))
+            fold = await patiently(lambda: folds.read(journal.session))
         journal.session, journal.history, self._requests = fold
 
     async def _equip(self) -> Kit:

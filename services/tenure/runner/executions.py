@@ -78,7 +78,8 @@ class Executions:
 
     async def _run(self, execution: Execution) -> None:
         try:
-            session = await execution.run()
+            with self._runtime.folds.in_use(execution.lease.session_id):
+                session = await execution.run()
         except LeaseLost:
             raise asyncio.CancelledError from None
         if owes_work(session):

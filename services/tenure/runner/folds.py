@@ -1,17 +1,18 @@
-"""What makes a prompt quick: a history is kept after its execution, or read ahead of its lease.
+"""What makes a prompt quick: histories are kept after an execution, and read ahead of a lease.
 
-Neither is trusted. A kept history must end with an event that the log has, and one that was read
-ahead with the event that the log ended with when its lease was granted.
+None is trusted. An event's id stands for the log up to it, so a history is used only if it ends
+with the event that its lease names, or else with one that the log has.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from cachetools import TTLCache
 
 from tenure import v1 as pb
+from tenure.concurrency import Background
 from tenure.core import limits
 from tenure.core.history import History
 from tenure.llm.request import TurnRequests
@@ -35,39 +36,54 @@ class Fold(NamedTuple):
 
 
 class Folds:
-    def __init__(self, log: Log, workspace: str) -> None:
-        self._log, self._workspace = log, workspace
+    def __init__(self, log: Log, workspace: str, background: Background) -> None:
+        self._log, self._workspace, self._background = log, workspace, background
         self._kept = TTLCache[str, Fold](KEPT_BYTES, KEPT_S, getsizeof=Fold.weight)
-        self._ahead: dict[str, asyncio.Task[Fold | None]] = {}
+        self._reading: dict[str, asyncio.Task[None]] = {}
+        self._in_use: set[str] = set()
+
+    @contextmanager
+    def in_use(self, session_id: str) -> Iterator[None]:
+        """By an execution, whose lease may come before it has been asked for."""
+        self._in_use.add(session_id)
+        try:
+            yield
+        finally:
+            self._in_use.discard(session_id)
+
+    def keep(self, fold: Fold) -> None:
+        with suppress(ValueError):  # It is over the limit by itself.
+            self._kept[fold.session.id] = fold
+
+    def read_ahead(self, session: pb.Session) -> None:
+        """While its lease is being asked for."""
+        needless = session.id in self._reading or session.id in self._in_use
+        if session.workspace == self._workspace and not needless:
+            self._reading[session.id] = self._background.spawn(self._read_and_keep(session))
+
+    async def take(self, lease: pb.Lease) -> Fold | None:
+        """The fold of the log as it was when the lease was granted, if that is at hand."""
+        await self._reading_ended(lease.session_id)
+        kept = self._kept.get(lease.session_id)
+        if kept and lease.last_event_id and kept.history.last_event.id == lease.last_event_id:
+            return self._kept.pop(lease.session_id, None)
+        return None
 
     async def read(self, session: pb.Session) -> Fold:
+        await self._reading_ended(session.id)
+        return await self._read(session)
+
+    async def _reading_ended(self, session_id: str) -> None:
+        if reading := self._reading.get(session_id):
+            await asyncio.wait([reading])
+
+    async def _read(self, session: pb.Session) -> Fold:
         kept = self._kept.pop(session.id, None)
         if kept and await self._log.extend(kept.history, kept.session.last_seq, session):
             return kept._replace(session=session)
         return Fold(session, await self._log.fold(session), TurnRequests(session.id))
 
-    def keep(self, fold: Fold) -> None:
-        """Only an idle session's. Those that wait may be many, and are to cost no memory."""
-        if fold.session.status == pb.STATUS_IDLE:
-            with suppress(ValueError):  # It is over the limit by itself.
-                self._kept[fold.session.id] = fold
-
-    @contextmanager
-    def reading_ahead(self, sessions: Iterable[pb.Session]) -> Iterator[None]:
-        """For the executions that begin within the block. There is one block at a time."""
-        for session in sessions:
-            if session.workspace == self._workspace:
-                self._ahead[session.id] = asyncio.create_task(self._try_to_read(session))
-        try:
-            yield
-        finally:
-            while self._ahead:
-                self._ahead.popitem()[1].cancel()
-
-    def claim(self, session_id: str) -> asyncio.Task[Fold | None] | None:
-        return self._ahead.pop(session_id, None)
-
-    async def _try_to_read(self, session: pb.Session) -> Fold | None:
+    async def _read_and_keep(self, session: pb.Session) -> None:
         with suppress(Exception):  # The execution reads it again, and deals with the failure.
-            return await self.read(session)
-        return None
+            self.keep(await self._read(session))
+        del self._reading[session.id]

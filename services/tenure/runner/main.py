@@ -86,7 +86,7 @@ async def serve_runner(
         premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
         premises.mcp.of(config)
         compaction = CompactionClient(to_compaction, credentials, background)
-        folds = Folds(log, workspace)
+        folds = Folds(log, workspace, background)
         runtime = Runtime(log, providers, link, hub, folds, premises, compaction)
         executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
         dispatcher: Dispatcher = Dispatcher(link, peers, relays, folds, background, executions.take)
