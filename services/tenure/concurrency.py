@@ -9,23 +9,34 @@ from typing import Any, Generic, Self, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+GATHER_S = 0.025
+
 log = logging.getLogger(__name__)
+
+
+def never() -> bool:
+    return False
 
 
 class Batcher(Generic[Item, Result]):
     """Lets concurrent callers share one round trip.
 
-    One batch is in flight, and whatever arrives meanwhile forms the next: there is no timer.
-    `serve` returns a result or an exception for each item, in order.
+    One batch is in flight, and whatever arrives meanwhile forms the next. `serve` returns a result
+    or an exception for each item, in order.
+
+    gRPC lets calls in one at a time, so a burst of them makes many small batches. While the process
+    `is_busy`, a batch that was shared is followed by a pause, in which the next can grow.
     """
 
     def __init__(
         self,
         serve: Callable[[list[Item]], Awaitable[Sequence[Result | BaseException]]],
         max_items: int = 256,
+        is_busy: Callable[[], bool] = never,
     ) -> None:
         self._serve = serve
         self._max_items = max_items
+        self._is_busy = is_busy
         self._waiting: list[tuple[Item, asyncio.Future[Result]]] = []
         self._worker: asyncio.Task[None] | None = None
 
@@ -52,6 +63,8 @@ class Batcher(Generic[Item, Result]):
                     future.set_exception(result)
                 else:
                     future.set_result(result)
+            if len(batch) > 1 and len(self._waiting) < self._max_items and self._is_busy():
+                await asyncio.sleep(GATHER_S)
         self._worker = None
 
 

@@ -1,9 +1,8 @@
 """Gets a session that owes work to a runner at once, instead of at the next scan."""
 
-from collections.abc import Callable
-
 from tenure import v1 as pb
 from tenure.concurrency import Background, Batcher
+from tenure.runner.executions import Executions
 from tenure.runner.folds import Folds
 from tenure.runner.link import OwnershipLink
 from tenure.runner.peers import Peers
@@ -19,15 +18,15 @@ class Dispatcher:
         relays: Relays,
         folds: Folds,
         background: Background,
-        take: Callable[[pb.Lease], None],
+        executions: Executions,
     ) -> None:
         self._link = link
         self._peers = peers
         self._relays = relays
         self._folds = folds
         self._background = background
-        self._take = take
-        self._acquire = Batcher(self._acquire_all)
+        self._executions = executions
+        self._acquire = Batcher(self._acquire_all, is_busy=executions.is_busy)
 
     def wake(self, session: pb.Session) -> None:
         self._acquire(session)
@@ -35,7 +34,7 @@ class Dispatcher:
     def tell_owner(self, lease: pb.Lease) -> None:
         """Start the lease's execution, or have it read its log anew."""
         if lease.owner_id == self._link.owner_id:
-            self._take(lease)
+            self._executions.take(lease)
         elif lease.owner_address:
             self._background.spawn(self._peers.at(lease.owner_address).run(lease))
 

@@ -14,6 +14,8 @@ from tenure.store.journal import LeaseLost
 
 # After the drain's deadline, how long stopped work has to commit.
 LAST_COMMITS_S = 3
+# With this many sessions running, processor time is worth more than a few milliseconds.
+BUSY_SESSIONS = 16
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ class Executions:
     @property
     def ids(self) -> Collection[str]:
         return self._held.keys()
+
+    def is_busy(self) -> bool:
+        return len(self._held) >= BUSY_SESSIONS
 
     def session_ids(self) -> set[str]:
         return {execution.lease.session_id for execution, _ in self._held.values()}

@@ -81,15 +81,17 @@ async def serve_runner(
             hub.announce(session, events)
             families.hear(session, events)
 
-        log = Log(host.database, committed)
+        log = Log(host.database, committed, lambda: executions.is_busy())
         relays = Relays(owner_id, hub, log.sessions, peers)
         premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
         premises.mcp.of(config)
         compaction = CompactionClient(to_compaction, credentials, background)
         folds = Folds(log, workspace, background)
         runtime = Runtime(log, providers, link, hub, folds, premises, compaction)
-        executions = Executions(runtime, link, background, lambda each: dispatcher.wake(each))
-        dispatcher: Dispatcher = Dispatcher(link, peers, relays, folds, background, executions.take)
+        executions: Executions = Executions(
+            runtime, link, background, lambda each: dispatcher.wake(each)
+        )
+        dispatcher: Dispatcher = Dispatcher(link, peers, relays, folds, background, executions)
         control = Control(log, dispatcher)
         families: Families = Families(log, control, premises, background)
 

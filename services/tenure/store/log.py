@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from tenure import v1 as pb
+from tenure.concurrency import never
 from tenure.core.errors import TenureError, session_moved
 from tenure.core.history import History
 from tenure.store.append import Announce, Appender, Refusal
@@ -17,10 +18,15 @@ Decide = Callable[[Head], Awaitable[Commit | None]]
 
 
 class Log:
-    """`announce` hears of what is committed."""
+    """`announce` hears of what is committed. Reads of sessions gather while `is_busy`."""
 
-    def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
-        self.sessions, self.events = Sessions(database), Events(database)
+    def __init__(
+        self,
+        database: Database,
+        announce: Announce = lambda *_: None,
+        is_busy: Callable[[], bool] = never,
+    ) -> None:
+        self.sessions, self.events = Sessions(database, is_busy), Events(database)
         self.contents = Contents(database)
         self.appender, self.announce = Appender(database, announce), announce
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Final
 
 from tenure import v1 as pb
-from tenure.concurrency import Batcher
+from tenure.concurrency import Batcher, never
 from tenure.core import limits
 from tenure.core.errors import session_not_found
 from tenure.core.ids import check_name
@@ -92,9 +92,9 @@ class Head:
 
 
 class Sessions:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, is_busy: Callable[[], bool] = never) -> None:
         self._database = database
-        self._heads = Batcher(self.heads)
+        self._heads = Batcher(self.heads, is_busy=is_busy)
 
     async def head(self, session_id: str, project: str | None = None) -> Head:
         """With a project, other projects' sessions do not exist."""
