@@ -1,3 +1,4 @@
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -17,6 +18,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="put the shared cluster and the soak behind HAProxy and PgBouncer",
     )
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
