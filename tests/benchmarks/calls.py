@@ -56,9 +56,9 @@ class Bench:
             self.model.requests.clear()
         return chat
 
-    async def to_request_ms(self, chat):
+    async def to_request_ms(self, chat, runs=25):
         times = []
-        for _ in range(25):
+        for _ in range(runs):
             chat.script("ok")
             began = time.monotonic()
             await chat.prompt()
@@ -66,6 +66,23 @@ class Bench:
             await chat.settled()
             times.append(self.model.requests.pop().received_at - began)
         return statistics.median(times) * 1000
+
+    async def resumed(self, *lengths):
+        """On the runner that has kept their histories, and on new ones that must read them."""
+        settings = {
+            "model": "scripted/windowed",
+            "compaction": pb.CompactionSettings(keep_tokens=0),
+        }
+        warm_up, *chats = [await self.session(turns, **settings) for turns in (100, *lengths)]
+        kept = {chat: await self.to_request_ms(chat) for chat in chats}
+        read = {chat: [] for chat in chats}
+        for order in [chats, chats[::-1]] * 5:
+            await self.deployment.runner.terminate()
+            await self.deployment.runner.start()
+            await self.to_request_ms(warm_up, 10)
+            for chat in order:
+                read[chat].append(await self.to_request_ms(chat, 1))
+        return [{"kept": kept[chat], "read": statistics.median(read[chat])} for chat in chats]
 
     async def on_a_session(self, chat):
         client, models = self.client, itertools.cycle(["scripted/a", "scripted/b"])
@@ -173,15 +190,8 @@ async def main(postgres, folder):
             async with here.client() as client, here.sync() as sync:
                 bench = Bench(here, client, sync, model)
                 if "resume" in wanted:
-                    settings = {
-                        "model": "scripted/windowed",
-                        "compaction": pb.CompactionSettings(keep_tokens=0),
-                    }
-                    chats = [await bench.session(turns, **settings) for turns in (100, 10_000)]
-                    times = [
-                        {"Prompt, to the request": await bench.to_request_ms(c)} for c in chats
-                    ]
-                    compare("turns, 50 of them live", (100, 10_000), *times)
+                    times = await bench.resumed(100, 10_000)
+                    compare("Prompt, to the request; 50 turns are live", (100, 10_000), *times)
                 if "session" in wanted:
                     times = []
                     for turns in (100, 1000):
