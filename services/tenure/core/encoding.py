@@ -1,0 +1,50 @@
+"""Turns the bytes of a user's file into text, and text back into bytes of the same form."""
+
+from dataclasses import dataclass
+
+from bs4.dammit import UnicodeDammit
+
+UTF_8 = "utf-8"
+# A byte order mark decides the encoding. Without one, it is the first of these that fits. Any bytes
+# fit Latin-1, so a file in some other encoding still comes back from `encode` byte for byte.
+UNMARKED_ENCODINGS = (UTF_8, "windows-1252", "iso-8859-1")
+BINARY_SAMPLE_CHARACTERS = 8192
+
+
+class NotText(ValueError):
+    """The message reads well after the file's name."""
+
+
+@dataclass(frozen=True, slots=True)
+class TextFile:
+    text: str  # Without the byte order mark, and with the line ends that the file has.
+    encoding: str = UTF_8
+    bom: bytes = b""
+
+    @property
+    def newline(self) -> str:
+        """How most of its lines end."""
+        return "\r\n" if 2 * self.text.count("\r\n") > self.text.count("\n") else "\n"
+
+    def encode(self, text: str) -> bytes:
+        """`text` as this file would hold it. Raises `UnicodeEncodeError` if it cannot."""
+        return self.bom + text.encode(self.encoding)
+
+
+def decode(data: bytes) -> TextFile:
+    """Nothing is lost: `file.encode(file.text)` is `data`. Raises `NotText` for binary data."""
+    if not data:
+        return TextFile("")
+    decoded = UnicodeDammit(data, user_encodings=UNMARKED_ENCODINGS)
+    text = decoded.unicode_markup or ""
+    # Text may hold a stray NUL. Executables, images and unmarked UTF-16 are full of them.
+    sample = text[:BINARY_SAMPLE_CHARACTERS]
+    if sample.count("\0") > max(4, len(sample) // 100):
+        raise NotText("is binary, or UTF-16 that is damaged or has no byte order mark")
+    bom = data[: len(data) - len(decoded.markup)]
+    return TextFile(text, decoded.original_encoding or UTF_8, bom)
+
+
+def with_newline(text: str, newline: str) -> str:
+    """The text with each LF or CRLF made `newline`."""
+    return text.replace("\r\n", "\n").replace("\n", newline)
