@@ -5,9 +5,9 @@ import random
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from importlib.resources import files
 from urllib.parse import urlsplit
 
+from tenure.store.schema import routines
 from tenure.testing import ScriptedModel
 from tests.chaos.faults import Faults
 from tests.chaos.users import User, subagent
@@ -118,7 +118,7 @@ async def _check(cluster, model, user, work, watch):
 def append_without_fence():
     """The append, letting in a runner that has lost its lease. For any other it is unchanged."""
     holds = "exists (select from session_execution where id = c.execution_id)"
-    source = (files("tenure.store") / "routines" / "append.sql").read_text()
+    source = routines()["append.sql"]
     for check, instead in [
         ("if c.execution_id is not null and not leased then", "if false then"),
         (

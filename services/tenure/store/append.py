@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
+from typing import Final
 
 import psycopg
 
@@ -11,6 +12,9 @@ from tenure.core.errors import session_not_found
 from tenure.faults import fault_point
 from tenure.store.commit import Commit
 from tenure.store.database import Database, Row, jsonb
+from tenure.store.schema import REVISION
+
+APPEND: Final = f"select outcome, final_seq, commit_time from tenure_append_{REVISION}(%b, %b, %b)"
 
 Announce = Callable[[pb.Session, Sequence[pb.Event]], None]
 
@@ -59,7 +63,5 @@ class Appender:
         order = sorted(range(len(commits)), key=lambda index: commits[index].seen.id)
         payload = bytearray()
         described = [commits[index].describe(payload) for index in order]
-        rows = await self._database.fetch(
-            "select * from tenure_append(%b, %b, %b)", (jsonb(described), payload, patient)
-        )
+        rows = await self._database.fetch(APPEND, (jsonb(described), payload, patient))
         return [row for _, row in sorted(zip(order, rows, strict=True))]

@@ -9,6 +9,7 @@ from tenure.core import phases
 from tenure.core.ids import new_id
 from tenure.core.placement import Candidate
 from tenure.store.database import Database, Row, jsonb
+from tenure.store.schema import REVISION
 
 PHASES_BY_NAME = {name: phase for phase, name in phases.NAMES.items()}
 
@@ -89,7 +90,7 @@ class Leases:
             for nth, (session, owner) in enumerate(owners.items())
         ]
         rows = await self._database.fetch(
-            "select (lease).*, last_event_id from tenure_grant(%b, %s::int)",
+            f"select (lease).*, last_event_id from tenure_grant_{REVISION}(%b, %s::int)",
             (jsonb(plan), self.lease_ms),
         )
         return [decode_lease(row[:-1], row[-1].hex) for row in rows]
@@ -108,7 +109,7 @@ class Leases:
 
     async def reap(self) -> list[str]:
         recovered = [phases.NAMES[phase] for phase in phases.RECOVERED]
-        rows = await self._database.fetch("select * from tenure_reap(%s::text[])", [recovered])
+        rows = await self._database.fetch(f"select tenure_reap_{REVISION}(%s::text[])", [recovered])
         return [session_id for (session_id,) in rows]
 
     async def give_up_recovery(self, session_id: str, error: str) -> None:

@@ -1,6 +1,5 @@
 """Brings a database to this release's schema."""
 
-from importlib.resources import files
 from pathlib import Path
 
 import psycopg
@@ -9,6 +8,7 @@ import tenure
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.store.database import connection_settings, unavailable
+from tenure.store.schema import REVISION, routines
 
 # A wheel has the folder inside the package; a checkout has it at its root.
 _PACKAGE = Path(tenure.__file__).parent
@@ -24,10 +24,9 @@ def migrate(url: str) -> str:
     upgrade, so a change to one needs a revision, if only an empty one.
     """
     settings = connection_settings(url)
-    newest = max(path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/*.py"))
     try:
         with psycopg.connect(**settings, prepare_threshold=None) as connection:
-            if (revision := _revision(connection)) >= newest:
+            if (revision := _revision(connection)) >= REVISION:
                 return revision
             _upgrade(connection)
     except psycopg.OperationalError as error:
@@ -35,7 +34,7 @@ def migrate(url: str) -> str:
     except psycopg.ProgrammingError as error:
         message = f"cannot migrate the database: {error.diag.message_primary}"
         raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from error
-    return newest
+    return REVISION
 
 
 def _revision(connection: psycopg.Connection) -> str:
@@ -59,7 +58,7 @@ def _upgrade(connection: psycopg.Connection) -> None:
             config = Config(attributes={"connection": transaction})
             config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
-            for routine in (files("tenure.store") / "routines").iterdir():
-                connection.execute(routine.read_bytes())
+            for source in routines().values():
+                connection.execute(source.encode())
     except sqlalchemy.exc.DBAPIError as error:
         raise error.orig or error from None

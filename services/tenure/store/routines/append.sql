@@ -9,7 +9,7 @@
 --   locked     only if not `patient`: the session's row was not free, and nothing waited for it
 --
 -- Events and contents give their bytes as a `start` and a `size` in `payload`.
-create or replace function tenure_append(commits jsonb, payload bytea, patient boolean)
+create or replace function tenure_append_REVISION(commits jsonb, payload bytea, patient boolean)
 returns table (outcome text, final_seq bigint, commit_time timestamptz)
 language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -34,7 +34,7 @@ begin
             if not found then
                 c.seen_seq := -1;
             elsif c.original is not null then
-                perform tenure_copy(c.original->>'id', c.session_id, c.seen_seq, c.original->'contents');
+                perform tenure_copy_REVISION(c.original->>'id', c.session_id, c.seen_seq, c.original->'contents');
             end if;
         end if;
 
@@ -53,7 +53,7 @@ begin
         end if;
 
         if c.log_end = s.last_seq then
-            perform tenure_rewind(c.session_id, c.seen_seq);
+            perform tenure_rewind_REVISION(c.session_id, c.seen_seq);
             s.last_seq := c.seen_seq;
         end if;
         if (case when c.sees_all then c.seen_seq <> s.last_seq else c.seen_seq < s.summary_seq end) then
@@ -111,7 +111,7 @@ begin
             as e (nth int, id uuid, micros bigint, type text, trace text, start int, size int);
 
         if c.needs is not null then
-            perform tenure_unstage(c.session_id, c.summary->>'project', c.needs);
+            perform tenure_unstage_REVISION(c.session_id, c.summary->>'project', c.needs);
         end if;
         if c.contents is not null then
             insert into session_content (session_id, hash, data)

@@ -1,6 +1,6 @@
 -- Gives a new session another's events up to `through_seq`, with its inbox as it then was and the
 -- content that has these hashes. `tenure_append` calls it, for a fork's first commit.
-create or replace function tenure_copy(original text, fork text, through_seq bigint, hashes jsonb)
+create or replace function tenure_copy_REVISION(original text, fork text, through_seq bigint, hashes jsonb)
 returns void
 language plpgsql as $$
 begin

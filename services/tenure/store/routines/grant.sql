@@ -1,7 +1,7 @@
 -- Grants the planned leases whose session is still owed a turn and whose runner still has room.
 -- What is passed over stays marked for the next scan. Each lease comes with the id of the event
 -- that its log now ends with.
-create or replace function tenure_grant(plan jsonb, lease_ms integer)
+create or replace function tenure_grant_REVISION(plan jsonb, lease_ms integer)
 returns table (lease session_lease, last_event_id uuid)
 language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare

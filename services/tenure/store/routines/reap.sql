@@ -1,7 +1,7 @@
 -- Removes executions whose leases have ended, and marks their sessions as owed a turn. One that was
 -- in a phase of `recovered` leaves a recovery row. If the session has one already, no successor has
 -- acted on it, so it stays: however often a session is recovered, it gets one continuation.
-create or replace function tenure_reap(recovered text[])
+create or replace function tenure_reap_REVISION(recovered text[])
 returns setof text
 language plpgsql as $$
 declare

@@ -1,7 +1,7 @@
 -- Two steps of `tenure_append` that only replayed events need.
 
 -- Stores the content with these hashes, from what has been staged, unless the session has it.
-create or replace function tenure_unstage(session text, in_project text, hashes jsonb)
+create or replace function tenure_unstage_REVISION(session text, in_project text, hashes jsonb)
 returns void
 language plpgsql set enable_seqscan = off as $$
 declare
@@ -22,7 +22,7 @@ begin
 end $$;
 
 -- Drops the events after `through_seq`, which a fork has kept. To watchers, it is a new session.
-create or replace function tenure_rewind(rewound text, through_seq bigint)
+create or replace function tenure_rewind_REVISION(rewound text, through_seq bigint)
 returns void
 language sql as $$
     delete from session_event where session_id = rewound and seq > through_seq;
