@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tenure import v1 as pb
 from tenure.core.summary import STOPPED
 
+INSTRUCTION_FOLDERS = 16  # How many a history remembers.
+
 
 @dataclass
 class Consent:
@@ -62,6 +64,8 @@ class History:
         self.failed_answer: pb.AnswerEnded | None = None
         self.reported: Reported | None = None
         self.epoch: pb.Epoch | None = None
+        # Folders with instructions of their own that the model has worked in, the latest last.
+        self.instruction_folders: list[str] = []
         self.checkpoint_seq = 0
         self.request_seq = 0  # Of the latest request for a compaction.
         self.open_compaction = ""
@@ -163,6 +167,7 @@ class History:
             epoch=self.epoch,
             updates=[message for message in self.messages if message.HasField("system")],
             grants=sorted(self.grants),
+            instruction_folders=self.instruction_folders,
         )
         carry.last_input.ClearField("text")
         carry.last_input.ClearField("files")
@@ -220,6 +225,7 @@ class History:
         self.learnt_contexts, self.grants = dict(carry.learnt_contexts), set(carry.grants)
         self.media_from_seq.clear()
         self.epoch = copy(carry.epoch) if carry.HasField("epoch") else None
+        self.instruction_folders = list(carry.instruction_folders)
 
     def _add(self, message_id: str, event: pb.Event) -> pb.Message:
         self.messages.append(pb.Message(id=message_id, seq=event.seq, create_time=event.time))
@@ -264,6 +270,9 @@ class History:
         self.delegated.discard(ended.call_id)
         call.state = pb.TOOL_STATE_ERROR if ended.result.error else pb.TOOL_STATE_COMPLETED
         call.result.CopyFrom(ended.result)
+        if latest := ended.instruction_folders:
+            earlier = [folder for folder in self.instruction_folders if folder not in latest]
+            self.instruction_folders = [*earlier, *latest][-INSTRUCTION_FOLDERS:]
 
 
 def grant_of(approval: pb.Approval) -> bytes:

@@ -109,6 +109,7 @@ from .event_pb2 import InputAdmitted as InputAdmitted
 from .event_pb2 import InputPromoted as InputPromoted
 from .event_pb2 import InputCancelled as InputCancelled
 from .event_pb2 import TurnStarted as TurnStarted
+from .event_pb2 import Omission as Omission
 from .event_pb2 import RequestSetup as RequestSetup
 from .event_pb2 import ToolDefinition as ToolDefinition
 from .event_pb2 import AnswerEnded as AnswerEnded

@@ -525,6 +525,7 @@ class TurnStarted(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     SETUP_HASH_FIELD_NUMBER: _builtins.int
+    OMISSIONS_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     """The assistant message that will hold the answer."""
     model: _builtins.str
@@ -535,6 +536,12 @@ class TurnStarted(_message.Message):
     """From 1; a retry repeats the step."""
     setup_hash: _builtins.bytes
     """The SHA-256 of the request's stored `RequestSetup`."""
+    @_builtins.property
+    def omissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Omission]:
+        """What the request lacks. Set on the first turn of each prompt and of each execution, and on a
+        turn where the list changes.
+        """
+
     def __init__(
         self,
         *,
@@ -543,14 +550,42 @@ class TurnStarted(_message.Message):
         step: _builtins.int = ...,
         attempt: _builtins.int = ...,
         setup_hash: _builtins.bytes = ...,
+        omissions: _abc.Iterable[Global___Omission] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "message_id", b"message_id", "model", b"model", "setup_hash", b"setup_hash", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "message_id", b"message_id", "model", b"model", "omissions", b"omissions", "setup_hash", b"setup_hash", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TurnStarted: _TypeAlias = TurnStarted  # noqa: Y015
+
+@_typing.final
+class Omission(_message.Message):
+    """Something that was meant for the model and was left out: a skill, a file of instructions, an MCP
+    server or tools.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    """Such as "the MCP server tickets"."""
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "subject", b"subject"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Omission: _TypeAlias = Omission  # noqa: Y015
 
 @_typing.final
 class RequestSetup(_message.Message):
@@ -718,6 +753,7 @@ class ToolEnded(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     CHANGES_UNKNOWN_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FOLDERS_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     changes_unknown: _builtins.str
     """Set if the call may have changed files that `changes` lacks: why they are missing."""
@@ -725,6 +761,10 @@ class ToolEnded(_message.Message):
     def result(self) -> _message_pb2.ToolResult: ...
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileChange]: ...
+    @_builtins.property
+    def instruction_folders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The folders that the call worked in or below, and that have instructions of their own. Absolute."""
+
     def __init__(
         self,
         *,
@@ -732,10 +772,11 @@ class ToolEnded(_message.Message):
         result: _message_pb2.ToolResult | None = ...,
         changes: _abc.Iterable[Global___FileChange] | None = ...,
         changes_unknown: _builtins.str = ...,
+        instruction_folders: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "changes", b"changes", "changes_unknown", b"changes_unknown", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "changes", b"changes", "changes_unknown", b"changes_unknown", "instruction_folders", b"instruction_folders", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1119,6 +1160,7 @@ class Carry(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FOLDERS_FIELD_NUMBER: _builtins.int
     auto_approve: _builtins.bool
     step: _builtins.int
     turn_owed: _builtins.bool
@@ -1148,6 +1190,10 @@ class Carry(_message.Message):
     def grants(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Digests of what was approved with `always`."""
 
+    @_builtins.property
+    def instruction_folders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The latest of those that `ToolEnded` events have named, oldest first."""
+
     def __init__(
         self,
         *,
@@ -1162,10 +1208,11 @@ class Carry(_message.Message):
         epoch: Global___Epoch | None = ...,
         updates: _abc.Iterable[_message_pb2.Message] | None = ...,
         grants: _abc.Iterable[_builtins.bytes] | None = ...,
+        instruction_folders: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failed_answer", b"failed_answer", "last_input", b"last_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "grants", b"grants", "inbox_ids", b"inbox_ids", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "grants", b"grants", "inbox_ids", b"inbox_ids", "instruction_folders", b"instruction_folders", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

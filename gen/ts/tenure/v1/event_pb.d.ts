@@ -596,6 +596,14 @@ export declare type TurnStarted = Message<"tenure.v1.TurnStarted"> & {
    * @generated from field: bytes setup_hash = 5;
    */
   setupHash: Uint8Array;
+
+  /**
+   * What the request lacks. Set on the first turn of each prompt and of each execution, and on a
+   * turn where the list changes.
+   *
+   * @generated from field: repeated tenure.v1.Omission omissions = 6;
+   */
+  omissions: Omission[];
 };
 
 /**
@@ -603,6 +611,32 @@ export declare type TurnStarted = Message<"tenure.v1.TurnStarted"> & {
  * Use `create(TurnStartedSchema)` to create a new message.
  */
 export declare const TurnStartedSchema: GenMessage<TurnStarted>;
+
+/**
+ * Something that was meant for the model and was left out: a skill, a file of instructions, an MCP
+ * server or tools.
+ *
+ * @generated from message tenure.v1.Omission
+ */
+export declare type Omission = Message<"tenure.v1.Omission"> & {
+  /**
+   * Such as "the MCP server tickets".
+   *
+   * @generated from field: string subject = 1;
+   */
+  subject: string;
+
+  /**
+   * @generated from field: string reason = 2;
+   */
+  reason: string;
+};
+
+/**
+ * Describes the message tenure.v1.Omission.
+ * Use `create(OmissionSchema)` to create a new message.
+ */
+export declare const OmissionSchema: GenMessage<Omission>;
 
 /**
  * All of a model request but its history and the epoch's baseline, which follows the system prompt.
@@ -814,6 +848,13 @@ export declare type ToolEnded = Message<"tenure.v1.ToolEnded"> & {
    * @generated from field: string changes_unknown = 4;
    */
   changesUnknown: string;
+
+  /**
+   * The folders that the call worked in or below, and that have instructions of their own. Absolute.
+   *
+   * @generated from field: repeated string instruction_folders = 5;
+   */
+  instructionFolders: string[];
 };
 
 /**
@@ -1223,6 +1264,13 @@ export declare type Carry = Message<"tenure.v1.Carry"> & {
    * @generated from field: repeated bytes grants = 11;
    */
   grants: Uint8Array[];
+
+  /**
+   * The latest of those that `ToolEnded` events have named, oldest first.
+   *
+   * @generated from field: repeated string instruction_folders = 12;
+   */
+  instructionFolders: string[];
 };
 
 /**
