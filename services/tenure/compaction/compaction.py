@@ -11,6 +11,7 @@ from tenure.core.compaction.checkpoint import Selection
 from tenure.core.history import is_marker
 from tenure.core.ids import new_id
 from tenure.core.plan import abandon_compaction
+from tenure.core.summary import birth_of
 from tenure.faults import fault_point
 from tenure.hosting import metrics
 from tenure.hosting.telemetry import stamp, traceparent_of
@@ -46,7 +47,8 @@ class Compaction:
         if selection is None:
             return _declined("there is nothing to compact: the whole history is recent")
 
-        basis = Basis(job.session_id, history.checkpoint_seq, job.model)
+        birth = birth_of(self._journal.session)
+        basis = Basis(job.session_id, birth, history.checkpoint_seq, job.model)
         state, prepared = await self._preparer.outcome(basis, wait=not only_if_prepared)
         if only_if_prepared and state in ("missing", "preparing"):
             await self._preparer.begin(basis, selection, self._summarizer)

@@ -80,7 +80,7 @@ class Preparer:
 
         if usage.ByteSize():
             with suppress(TenureError):
-                await self._log.amend(basis.session_id, None, commit)
+                await self._log.amend(basis.session_id, None, commit, birth=basis.birth)
 
     async def _keep_hold(self, basis: Basis, preparer_id: str) -> None:
         """Returns when the summary has become stale, or another's."""

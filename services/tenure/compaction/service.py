@@ -11,6 +11,7 @@ from tenure.core.compaction.budget import Pressure, pressure
 from tenure.core.compaction.checkpoint import select
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
+from tenure.core.summary import birth_of
 from tenure.hosting.config_files import ConfigFile
 from tenure.hosting.models import resolve_model
 from tenure.llm.providers import Providers
@@ -52,7 +53,7 @@ class CompactionService:
     ) -> pb.PrepareSummaryResponse:
         job = request.job
         session = (await self._log.sessions.head(job.session_id)).session
-        basis = Basis(session.id, session.checkpoint_seq, job.model)
+        basis = Basis(session.id, birth_of(session), session.checkpoint_seq, job.model)
         if job.budget.context and (await self._preparer.outcome(basis, wait=False))[0] == "missing":
             # Up to the runner's position, where no turn is open.
             session.last_seq = min(session.last_seq, job.seq)

@@ -87,22 +87,22 @@ class Control:
         except TenureError as error:
             if error.reason not in REFUSED_REPEAT:
                 raise
-            events[:] = await self._log.events.admissions(session_id, [prompt.id])
+            session = (await self._log.sessions.head(session_id, project)).session
+            events[:] = await self._log.events.admissions(session, [prompt.id])
             if not (events and commands.same_content(events[0].input_admitted.input, prompt)):
                 raise
-            session = (await self._log.sessions.head(session_id)).session
         return pb.PromptResponse(input_id=prompt.id, seq=events[0].seq, session=session)
 
     async def cancel(self, session_id: str, project: str | None, input_id: str) -> pb.Session:
         async def commit(head: Head) -> Commit | None:
             # A promotion after this look changes the summary, and so refuses the commit.
-            state = await self._log.events.input_state(session_id, input_id)
+            state = await self._log.events.input_state(head.session, input_id)
             if state == "cancelled":
                 return None
             if state != "waiting":
                 why = "is already part of the history" if state else "is unknown"
                 raise TenureError(pb.ERROR_REASON_INPUT_NOT_WAITING, f"input {input_id} {why}")
-            [admission] = await self._log.events.admissions(session_id, [input_id])
+            [admission] = await self._log.events.admissions(head.session, [input_id])
             return client_commit(head.session, [commands.cancel(admission.input_admitted.input)])
 
         return await self.amend(session_id, project, commit)
@@ -114,7 +114,7 @@ class Control:
             session = head.session
             approval = next((a for a in session.approvals if a.id == answer.approval_id), None)
             if approval is None:
-                earlier = await self._log.events.latest(session_id, "approval_answered")
+                earlier = await self._log.events.latest(session, "approval_answered")
                 commands.check_repeated_answer(session, answer, earlier)
                 return None
             events = [pb.Event(approval_answered=answer)]
@@ -134,7 +134,7 @@ class Control:
             if any(c.id == ended.call_id and not c.child_id for c in session.pending_calls):
                 events = [pb.Event(tool_ended=ended), *family.unpark(session)]
                 return client_commit(session, events, contents=contents)
-            earlier = await self._log.events.latest(session_id, "tool_ended")
+            earlier = await self._log.events.latest(session, "tool_ended")
             commands.check_repeated_result(session, ended, earlier)
             return None
 

@@ -81,7 +81,7 @@ class Families:
         child = (found or await self._log.sessions.head(child_id, parent.project)).session
 
         if child.status in STOPPED and not child.children:
-            answers = await self._log.events.latest(child_id, "answer_ended", 1)
+            answers = await self._log.events.latest(child, "answer_ended", 1)
             text = "".join(part.text for each in answers for part in each.answer_ended.parts)
             result, whole = shorten(text, self._premises.output_bytes(parent))
             result.error = family.trouble_of(child)

@@ -15,6 +15,7 @@ from tenure import v1 as pb
 from tenure.concurrency import Background
 from tenure.core import limits
 from tenure.core.history import History
+from tenure.core.summary import birth_of
 from tenure.llm.request import TurnRequests
 from tenure.store.log import Log
 
@@ -79,7 +80,8 @@ class Folds:
 
     async def _read(self, session: pb.Session) -> Fold:
         kept = self._kept.pop(session.id, None)
-        if kept and await self._log.extend(kept.history, kept.session.last_seq, session):
+        same = kept and birth_of(kept.session) == birth_of(session)
+        if kept and same and await self._log.extend(kept.history, kept.session.last_seq, session):
             return kept._replace(session=session)
         return Fold(session, await self._log.fold(session), TurnRequests(session.id))
 

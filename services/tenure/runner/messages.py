@@ -58,9 +58,9 @@ async def _fold(
     """Whole turns, enough to fill a page: their messages, the place of each, and of the next."""
     history, size = History(whole=True), 0
     places: list[Place] = []
-    async for event in events.between(session.id, start.seq - 1, session.last_seq):
+    async for event in events.between(session, start.seq - 1, session.last_seq):
         if event.HasField("input_promoted") and event.input_promoted.input_id not in history.inbox:
-            for admission in await events.admissions(session.id, [event.input_promoted.input_id]):
+            for admission in await events.admissions(session, [event.input_promoted.input_id]):
                 history.apply(admission)
                 size += admission.ByteSize()
         outside_turn = not history.in_turn

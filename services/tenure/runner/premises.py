@@ -58,7 +58,7 @@ class Premises:
             offer,
             permissions,
             config.key_variables,
-            Library(session.id, self.log, surroundings.skills),
+            Library(session, self.log, surroundings.skills),
             Snapshots(directory, self.home) if config.snapshots else None,
         )
         agent = Agent(config, load_directory_config(directory), session, offer.definitions)
@@ -97,7 +97,7 @@ class Premises:
     async def _client_tools(self, session: pb.Session) -> Sequence[pb.ToolDefinition]:
         if not session.client_tools:
             return ()
-        events = await self.log.events.page(session.id, session.client_tools_seq - 1, items=1)
+        events = await self.log.events.page(session, session.client_tools_seq - 1, items=1)
         declared = [
             event.session_updated if event.seq else event.session_created for event in events
         ]

@@ -11,6 +11,7 @@ from tenure import v1 as pb
 from tenure.core import ids, limits
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError, bad_request
+from tenure.core.summary import birth_of
 from tenure.llm.tokens import count_tokens
 from tenure.runner.directories import check_directory
 from tenure.runner.explain import explain
@@ -55,12 +56,12 @@ class Readings:
         self, request: pb.ListInputsRequest, caller: Caller
     ) -> pb.ListInputsResponse:
         session = await self._find(request.session_id, caller)
-        after_seq = decode_token(SEQ_TOKEN, request.page_token, -1)
+        after_seq = decode_token(SEQ_TOKEN, request.page_token, -1, session)
         items = limits.page_items(request.page_size)
-        page, more = await self._log.events.inbox(session.id, after_seq, items)
+        page, more = await self._log.events.inbox(session, after_seq, items)
         return pb.ListInputsResponse(
             inputs=[event.input_admitted.input for event in page],
-            next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None),
+            next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None, session),
         )
 
     def watch(
@@ -73,25 +74,24 @@ class Readings:
     ) -> pb.ListEventsResponse:
         session = await self._find(request.session_id, caller)
         first = request.after_seq if request.HasField("after_seq") else -1
-        after_seq = decode_token(SEQ_TOKEN, request.page_token, first)
-        page = await self._log.events.page(
-            session.id, after_seq, limits.page_items(request.page_size)
-        )
+        after_seq = decode_token(SEQ_TOKEN, request.page_token, first, session)
+        page = await self._log.events.page(session, after_seq, limits.page_items(request.page_size))
         more = page and page[-1].seq < session.last_seq
         return pb.ListEventsResponse(
-            events=page, next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None)
+            events=page,
+            next_page_token=encode_token(SEQ_TOKEN, page[-1].seq if more else None, session),
         )
 
     async def list_messages(
         self, request: pb.ListMessagesRequest, caller: Caller
     ) -> pb.ListMessagesResponse:
         session = await self._find(request.session_id, caller)
-        start = decode_token(PLACE_TOKEN, request.page_token, Place())
+        start = decode_token(PLACE_TOKEN, request.page_token, Place(), session)
         page, rest = await message_page(
             self._log.events, session, start, limits.page_items(request.page_size)
         )
         return pb.ListMessagesResponse(
-            messages=page, next_page_token=encode_token(PLACE_TOKEN, rest)
+            messages=page, next_page_token=encode_token(PLACE_TOKEN, rest, session)
         )
 
     async def get_context(
@@ -99,7 +99,9 @@ class Readings:
     ) -> pb.GetContextResponse:
         session = await self._find(request.session_id, caller)
         first = (session.checkpoint_seq, Place(session.last_seq))
-        session.checkpoint_seq, start = decode_token(CONTEXT_TOKEN, request.page_token, first)
+        session.checkpoint_seq, start = decode_token(
+            CONTEXT_TOKEN, request.page_token, first, session
+        )
         session.last_seq = start.seq
         history = await self._log.fold(session)
         response = pb.GetContextResponse()
@@ -114,7 +116,7 @@ class Readings:
         page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
         response.messages.extend(page)
         response.next_page_token = encode_token(
-            CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest)
+            CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest), session
         )
         return response
 
@@ -134,7 +136,9 @@ class Readings:
         session = await self._find(request.session_id, caller)
         if not ids.SHA256.fullmatch(request.hash) or request.offset < 0:
             raise bad_request("hash must be 64 hexadecimal digits, and offset not negative")
-        return await self._log.contents.piece(session.id, request.hash, request.offset)
+        return await self._log.contents.piece(
+            session.id, request.hash, request.offset, birth_of(session)
+        )
 
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session

@@ -52,11 +52,13 @@ class SessionService:
             created.directory = resolve_directory(created.directory, self._premises.roots)
         session = await self._control.create(session_id, [pb.Event(session_created=created)])
         if session is None:
-            first = await self._log.events.page(session_id, -1, items=1)
-            if not first or first[0].session_created != created:
+            taken = await self._log.sessions.find(session_id)
+            first = await self._log.events.page(taken.session, -1, items=1) if taken else []
+            ours = taken and taken.session.project == caller.project
+            if not (taken and ours and first and first[0].session_created == created):
                 message = f"there is already a session {session_id!r}, with other settings"
                 raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
-            session = await self._find(session_id, caller)
+            session = taken.session
         return pb.CreateSessionResponse(session=session)
 
     async def update_session(

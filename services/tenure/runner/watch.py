@@ -12,6 +12,7 @@ from tenure.core.summary import birth_of
 from tenure.runner.follower import Follower
 from tenure.runner.hub import Hub
 from tenure.store.events import Events
+from tenure.store.incarnations import incarnation
 from tenure.store.sessions import Head, Sessions
 
 HEARTBEAT_S = 10
@@ -127,9 +128,8 @@ class WatchStream:
     async def _catch_up(self, follower: Follower, size: int) -> None:
         try:
             assert follower.birth is not None
-            page = await self._sources.events.page(
-                follower.session_id, follower.seq, size=size, birth=follower.birth
-            )
+            session = incarnation(follower.session_id, follower.birth)
+            page = await self._sources.events.page(session, follower.seq, size=size)
             if not page:
                 raise session_not_found(follower.session_id)
             if follower in self._marked:

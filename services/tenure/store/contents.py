@@ -8,14 +8,17 @@ from tenure.concurrency import Batcher
 from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.store.database import Database, jsonb
+from tenure.store.incarnations import BIRTH
 
-PIECES: Final = """
+PIECES: Final = f"""
 select nth, substring(data from least(start, length(data))::int + 1 for %s::int), length(data)
-from jsonb_to_recordset(%b) as want (nth int, session_id text, hash text, start bigint),
+from jsonb_to_recordset(%b)
+    as want (nth int, session_id text, hash text, start bigint, birth bigint),
 lateral (
     select data from session_content
     where session_id = want.session_id and hash = decode(want.hash, 'hex') limit 1
 ) as content
+where birth = 0 or birth = (select {BIRTH} from session where id = want.session_id)
 """
 
 
@@ -23,6 +26,7 @@ class _Want(NamedTuple):
     session_id: str
     hash: str
     start: int
+    birth: int
 
 
 class Contents:
@@ -30,9 +34,11 @@ class Contents:
         self._database = database
         self._pieces = Batcher(self._read_pieces, max_items=16)
 
-    async def piece(self, session_id: str, content_hash: str, start: int) -> pb.ReadContentResponse:
-        """Up to 1 MiB."""
-        if (piece := await self._pieces(_Want(session_id, content_hash, start))) is None:
+    async def piece(
+        self, session_id: str, content_hash: str, start: int, birth: int = 0
+    ) -> pb.ReadContentResponse:
+        """Up to 1 MiB. Give the session's `birth` unless the hash comes from its own log."""
+        if (piece := await self._pieces(_Want(session_id, content_hash, start, birth))) is None:
             message = f"session {session_id} stores no content {content_hash}"
             raise TenureError(pb.ERROR_REASON_CONTENT_NOT_FOUND, message)
         return piece

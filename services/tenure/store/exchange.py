@@ -7,8 +7,9 @@ from typing import Final, NamedTuple
 from tenure import v1 as pb
 from tenure.concurrency import Batcher
 from tenure.store.database import Database, jsonb
+from tenure.store.incarnations import BIRTH, incarnation, named
 
-TIP: Final = "id, last_seq, coalesce(own_seq, last_seq), split_seq"
+TIP: Final = f"id, last_seq, coalesce(own_seq, last_seq), split_seq, {BIRTH}"
 TIPS_AT_ONCE = 10_000
 
 # A commit changes the summary, and with it `time_updated`, unless it is under a lease.
@@ -30,10 +31,14 @@ order by hash, start
 on conflict (project, hash, start) do update set data = excluded.data, staged_at = now()
 """
 
-EVENT_IDS: Final = """
-select (select uuid_send(e.id) from session_event e where (session_id, seq) = (want.id, at_seq))
-from rows from (jsonb_to_recordset(%b) as (id text, at_seq bigint)) with ordinality
-    as want (id, at_seq, nth)
+EVENT_IDS: Final = f"""
+select (
+    select uuid_send(e.id) from session_event e
+    where (e.session_id, seq) = (want.session_id, at_seq)
+      and (birth is null or birth = (select {BIRTH} from session where id = want.session_id))
+)
+from rows from (jsonb_to_recordset(%b) as (session_id text, birth bigint, at_seq bigint))
+    with ordinality as want (session_id, birth, at_seq, nth)
 order by nth
 """
 
@@ -43,6 +48,11 @@ class Tip(NamedTuple):
     last_seq: int
     own_seq: int  # The last event that was written here.
     split_seq: int
+    birth: int
+
+    @property
+    def session(self) -> pb.Session:
+        return incarnation(self.session_id, self.birth)
 
 
 class Exchange:
@@ -69,8 +79,8 @@ class Exchange:
         query = f"select {TIP} from session where split_seq > 0 and project = %s"
         return list(map(Tip._make, await self._database.fetch(query, [project])))
 
-    async def event_id(self, session_id: str, seq: int) -> str:
-        return await self._event_ids({"id": session_id, "at_seq": seq}) if seq >= 0 else ""
+    async def event_id(self, session: pb.Session | str, seq: int) -> str:
+        return await self._event_ids(named(session) | {"at_seq": seq}) if seq >= 0 else ""
 
     async def stage(self, project: str, pieces: Sequence[pb.ContentPiece]) -> None:
         payload, described = bytearray(), {}

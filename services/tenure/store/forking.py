@@ -11,11 +11,11 @@ from tenure.store.commit import ForkCommit
 from tenure.store.log import Log
 
 
-async def read_prefix(log: Log, session_id: str, through_seq: int, prefix: Prefix) -> None:
+async def read_prefix(log: Log, source: pb.Session, through_seq: int, prefix: Prefix) -> None:
     while (seq := prefix.session.last_seq) < through_seq:
-        page = await log.events.page(session_id, seq, min(through_seq - seq, limits.PAGE_ITEMS))
+        page = await log.events.page(source, seq, min(through_seq - seq, limits.PAGE_ITEMS))
         if not page:
-            raise session_not_found(session_id)
+            raise session_not_found(source.id)
         if not prefix.take(page):
             return
 
@@ -29,7 +29,7 @@ async def fork(
     arrival: pb.SessionArrived,
 ) -> pb.Session:
     prefix = Prefix(fork_id, source.project, message_id)
-    await read_prefix(log, source.id, source.last_seq, prefix)
+    await read_prefix(log, source, source.last_seq, prefix)
     if not prefix.found:
         message = f"session {source.id} has no message {message_id!r}"
         raise TenureError(pb.ERROR_REASON_MESSAGE_NOT_FOUND, message)
@@ -44,7 +44,7 @@ async def fork(
         return outcome
     taken = await log.sessions.find(fork_id)
     if taken and (taken.session.project, taken.session.forked_from) == (source.project, source.id):
-        [forked] = await log.events.latest(fork_id, "session_forked", 1)
+        [forked] = await log.events.latest(taken.session, "session_forked", 1)
         if forked.session_forked.message_id == message_id:
             return taken.session
     raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, f"there is already a session {fork_id!r}")

@@ -38,7 +38,7 @@ class Journal:
         session = await self.read_session()
 
         async def read() -> list[pb.Event]:
-            events = self._log.events.between(session.id, self.session.last_seq, session.last_seq)
+            events = self._log.events.between(session, self.session.last_seq, session.last_seq)
             return [event async for event in events]
 
         if missed := await patiently(read):

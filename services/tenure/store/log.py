@@ -33,11 +33,11 @@ class Log:
     async def fold(self, session: pb.Session) -> History:
         """From the last checkpoint, so that the cost does not grow with the session."""
         history = History()
-        events = self.events.between(session.id, session.checkpoint_seq - 1, session.last_seq)
+        events = self.events.between(session, session.checkpoint_seq - 1, session.last_seq)
         async for event in events:
             if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
                 waiting = list(event.compaction_ended.carry.inbox_ids)
-                for admission in await self.events.admissions(session.id, waiting):
+                for admission in await self.events.admissions(session, waiting):
                     admission.input_admitted.input.auto_approve &= (
                         admission.seq > session.arrival_seq
                     )
@@ -53,7 +53,7 @@ class Log:
         """
         if not session.checkpoint_seq <= seq <= session.last_seq:
             return False
-        async with aclosing(self.events.between(session.id, seq - 1, session.last_seq)) as events:
+        async with aclosing(self.events.between(session, seq - 1, session.last_seq)) as events:
             last = await anext(events, None)
             if not last or last.id != history.last_event.id:
                 return False
@@ -62,14 +62,21 @@ class Log:
         return True
 
     async def amend(
-        self, session_id: str, project: str | None, decide: Decide, *, of_copies: bool = False
+        self,
+        session_id: str,
+        project: str | None,
+        decide: Decide,
+        *,
+        of_copies: bool = False,
+        birth: int = 0,
     ) -> tuple[Head, pb.Session | None]:
         """Commit without a lease, deciding again if another commit gets in first.
 
-        Returns what was last seen and, if anything was committed, the session after that.
+        Returns what was last seen and, if anything was committed, the session after that. With
+        `birth`, a later session that has the same id does not exist.
         """
         while True:
-            head = await self.sessions.head(session_id, project)
+            head = await self.sessions.head(session_id, project, birth)
             if head.session.copy and not of_copies:
                 raise session_moved(head.session)
             if (commit := await decide(head)) is None:

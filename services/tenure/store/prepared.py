@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from tenure.store.database import Database
+from tenure.store.incarnations import BIRTH, STILL_THERE
 
 # The row is taken if it is for an older checkpoint or another model, or if its preparer is gone.
-BEGIN: Final = """
+BEGIN: Final = f"""
 insert into session_prepared_summary as old
 select id, %(checkpoint_seq)s, %(model)s, 'preparing', %(preparer_id)s,
        now() + %(hold_s)s * interval '1 s'
-from session where id = %(session_id)s for key share
+from session where id = %(session_id)s and {BIRTH} = %(birth)s for key share
 on conflict (session_id) do update
 set checkpoint_seq = excluded.checkpoint_seq, model = excluded.model, state = 'preparing',
     preparer_id = excluded.preparer_id, expires_at = excluded.expires_at,
@@ -26,6 +27,7 @@ class Basis(NamedTuple):
     """What a summary is good for."""
 
     session_id: str
+    birth: int
     checkpoint_seq: int
     model: str
 
@@ -41,7 +43,7 @@ class PreparedSummaries:
         self._database = database
 
     async def hold(self, basis: Basis, preparer_id: str, hold_s: float) -> bool:
-        """Take on a summary, or go on with it. False if it is made, failed or another's."""
+        """Take on a summary, or go on with it. False if it is made, failed, stale or another's."""
         parameters = basis._asdict() | {"preparer_id": preparer_id, "hold_s": hold_s}
         return bool(await self._database.fetch(BEGIN, parameters))
 
@@ -59,9 +61,10 @@ class PreparedSummaries:
         """`missing`, `preparing`, `failed`, or `ready` with the summary."""
         rows = await self._database.fetch(
             "select state, cut_seq, data from session_prepared_summary"
-            " where (session_id, checkpoint_seq, model) = (%s, %s, %s)"
-            " and (state <> 'preparing' or expires_at > now())",
-            basis,
+            " where session_id = %(session_id)s and checkpoint_seq = %(checkpoint_seq)s"
+            " and model = %(model)s and (state <> 'preparing' or expires_at > now())"
+            f" and {STILL_THERE}",
+            basis._asdict(),
         )
         state, cut_seq, data = rows[0] if rows else ("missing", None, None)
         return state, None if data is None else Prepared(data.decode(), cut_seq)

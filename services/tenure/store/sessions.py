@@ -11,6 +11,7 @@ from tenure.concurrency import Batcher, never
 from tenure.core import limits
 from tenure.core.errors import session_not_found
 from tenure.core.ids import check_name
+from tenure.core.summary import birth_of
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.leases import decode_lease
 
@@ -25,7 +26,7 @@ WITH_LEASE: Final = (
 )
 
 HEADS: Final = f"""
-select {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
+select want.id, {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
 lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
 """
 
@@ -96,12 +97,18 @@ class Sessions:
         self._database = database
         self._heads = Batcher(self.heads, is_busy=is_busy)
 
-    async def head(self, session_id: str, project: str | None = None) -> Head:
-        """With a project, other projects' sessions do not exist."""
+    async def head(self, session_id: str, project: str | None = None, birth: int = 0) -> Head:
+        """With a project, other projects' sessions do not exist. Nor do those of another birth."""
         head = await self.find(session_id)
         if head is None or project not in (None, head.session.project):
             raise session_not_found(session_id)
+        if birth and birth != birth_of(head.session):
+            raise session_not_found(session_id)
         return head
+
+    async def reread(self, session: pb.Session) -> Head:
+        """As it is now, unless it has been deleted."""
+        return await self.head(session.id, birth=birth_of(session))
 
     async def find(self, session_id: str) -> Head | None:
         return await self._heads(check_name("session_id", session_id))
@@ -146,7 +153,7 @@ class Sessions:
         pause_s = 0.002
         while not done(session):
             await asyncio.sleep(pause_s := min(2 * pause_s, 0.05))
-            session = (await self.head(session.id)).session
+            session = (await self.reread(session)).session
         return session
 
     async def delete(self, session_id: str) -> list[pb.Lease]:
@@ -174,8 +181,9 @@ class Sessions:
 
     async def heads(self, session_ids: list[str]) -> list[Head | None]:
         rows = await self._database.fetch(HEADS, [jsonb(list(set(session_ids)))])
-        heads = {head.session.id: head for head in map(_decode, rows)}
-        return [heads.get(session_id) for session_id in session_ids]
+        by_id = {row[0]: row[1:] for row in rows}
+        # Callers that ask for the same session each get a message of their own, to change freely.
+        return [_decode(by_id[each]) if each in by_id else None for each in session_ids]
 
 
 def _decode(row: Row) -> Head:

@@ -68,7 +68,7 @@ class Custody:
                 raise TenureError(pb.ERROR_REASON_UNDECODABLE, message) from None
             if request.validate_only:
                 return None
-            last = await self._log.events.page(session.id, session.last_seq - 1, items=1)
+            last = await self._log.events.page(session, session.last_seq - 1, items=1)
             ours = any(e.session_moved == pb.SessionMoved(workspace=self._workspace) for e in last)
             if not (ours or force):
                 raise session_moved(session)

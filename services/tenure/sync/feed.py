@@ -13,6 +13,7 @@ from tenure.core.files import stored_by
 from tenure.core.moves import is_forced
 from tenure.rpc import is_transient
 from tenure.store.exchange import Exchange, Tip
+from tenure.store.incarnations import incarnation
 from tenure.store.log import Log
 
 SESSIONS_AT_ONCE = 128
@@ -29,14 +30,16 @@ REMEMBERED_HASHES = 100_000
 NEVER = 2**62
 
 
-async def forced_moves(log: Log, exchange: Exchange, session_id: str) -> list[pb.HistoryResponse]:
+async def forced_moves(
+    log: Log, exchange: Exchange, session: pb.Session
+) -> list[pb.HistoryResponse]:
     """Each alone, oldest first. One is enough to make an old owner stop."""
-    forks = await log.events.latest(session_id, "session_forked", 1)
+    forks = await log.events.latest(session, "session_forked", 1)
     born = forks[0].seq if forks else 0
     frames = []
-    for event in reversed(await log.events.latest(session_id, "session_moved")):
+    for event in reversed(await log.events.latest(session, "session_moved")):
         if is_forced(event) and event.seq > born:
-            previous_id = await exchange.event_id(session_id, event.seq - 1)
+            previous_id = await exchange.event_id(session, event.seq - 1)
             frames.append(
                 pb.HistoryResponse(batches=[pb.Batch(events=[event], previous_id=previous_id)])
             )
@@ -50,6 +53,7 @@ class Feed:
         self._sent = dict(request.known)  # The last seq, by session,
         self._behind: dict[str, int] = {}  # and how many events follow it.
         self._events_behind = 0
+        self._births: dict[str, int] = {}  # Which session of this project each id stands for.
         self._splits: dict[tuple[str, int], bool] = {}  # Whether each has been told.
         self._contents: set[str] = set()
         self._contents_since = time.monotonic()
@@ -84,7 +88,9 @@ class Feed:
             self._note(tips)
 
     def _note(self, tips: Iterable[Tip]) -> None:
-        for session_id, last_seq, own_seq, split_seq in tips:
+        for session_id, last_seq, own_seq, split_seq, birth in tips:
+            if self._births.setdefault(session_id, birth) != birth:
+                self._start_over(session_id, birth)
             end, sent = (
                 own_seq if self._request.own_only else last_seq,
                 self._sent.get(session_id, -1),
@@ -96,11 +102,20 @@ class Feed:
             if 0 < split_seq <= end:
                 self._splits.setdefault((session_id, split_seq), sent < 0)
 
+    def _start_over(self, session_id: str, birth: int) -> None:
+        """The id has passed to a new session, of which the reader has nothing."""
+        self._births[session_id] = birth
+        self._advance(session_id, -1, self._behind.get(session_id, 0))
+        self._splits = {key: told for key, told in self._splits.items() if key[0] != session_id}
+
+    def _session(self, session_id: str) -> pb.Session:
+        return incarnation(session_id, self._births[session_id])
+
     async def _round(self) -> AsyncIterator[pb.HistoryResponse]:
         untold = [split for split, told in self._splits.items() if not told]
         self._splits.update(dict.fromkeys(untold, True))
         for session_id, _ in untold:
-            for frame in await forced_moves(self._log, self._exchange, session_id):
+            for frame in await forced_moves(self._log, self._exchange, self._session(session_id)):
                 if frame.batches[0].events[0].seq <= self._sent[session_id]:
                     frame.events_behind = self._events_behind
                     yield frame
@@ -129,10 +144,11 @@ class Feed:
             yield self._take_frame()
 
     async def _read(self, session_id: str, after: int, count: int, size: int) -> pb.Batch | None:
+        session = self._session(session_id)
         try:
             events, previous_id = await asyncio.gather(
-                self._log.events.page(session_id, after, min(count, EVENTS_AT_ONCE), size),
-                self._exchange.event_id(session_id, after),
+                self._log.events.page(session, after, min(count, EVENTS_AT_ONCE), size),
+                self._exchange.event_id(session, after),
             )
             if not events:
                 raise session_not_found(session_id)

@@ -102,8 +102,8 @@ class Follower:
     async def _tell_of_splits(self, peer: Side) -> bool:
         here = self._here
         tips = await here.exchange.splits(here.project)
-        ours = [tip.session_id for tip in tips if tip.split_seq <= tip.own_seq]
-        return any([await here.tell_of_splits(session_id, peer) for session_id in ours])
+        ours = [tip.session for tip in tips if tip.split_seq <= tip.own_seq]
+        return any([await here.tell_of_splits(session, peer) for session in ours])
 
     def _report(self, frame: pb.HistoryResponse) -> None:
         link = self.link

@@ -57,7 +57,7 @@ class Move:
             if peer and (theirs.HasField("session") or not force):
                 ours = (await here.locate(self._id)).session
                 if ours.split_seq and not ours.copy:
-                    await here.tell_of_splits(self._id, peer)
+                    await here.tell_of_splits(ours, peer)
                 return await self.run(peer, here)
         return await here.custody.adopt(here.project, self._adoption, force=force)
 

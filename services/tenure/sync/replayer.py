@@ -86,10 +86,10 @@ class Replayer:
         first, same = events[0].seq, 0
         if first > session.last_seq + 1:
             raise moves.gap(session.id, session.last_seq + 1, first)
-        if previous_id and previous_id != await self._exchange.event_id(session.id, first - 1):
+        if previous_id and previous_id != await self._exchange.event_id(session, first - 1):
             raise moves.diverged(session.id, first - 1)
         last_shared = min(session.last_seq, events[-1].seq)
-        async for ours in self._log.events.between(session.id, first - 1, last_shared):
+        async for ours in self._log.events.between(session, first - 1, last_shared):
             theirs = events[same]
             if ours != theirs:
                 # Of two forced moves at one place, the same one must win everywhere.
@@ -110,13 +110,14 @@ class Replayer:
             stop.after.copy = True
             await self._append(stop)
             return None
-        last_id = await self._exchange.event_id(session.id, session.last_seq)
+        last_id = await self._exchange.event_id(session, session.last_seq)
         fork_id = f"{session.id[:100]}.split-{last_id[-8:]}"
         await fork(self._log, session, "", fork_id, self._workspace, moves.settings_of(session))
         response.fork_id = fork_id
         fault_point("after_split_fork")
         shared = Prefix(session.id, session.project)
-        await read_prefix(self._log, session.id, forced.seq - 1, shared)
+        await read_prefix(self._log, session, forced.seq - 1, shared)
+        shared.session.create_time.CopyFrom(session.create_time)  # No later one is to be rewound.
         return await self._append(ReplayCommit(shared.session, news, log_end=session.last_seq))
 
     async def _append(self, commit: Commit) -> pb.Session | None:

@@ -102,9 +102,9 @@ class Here:
     async def adopt(self, request: pb.AdoptRequest) -> pb.Session:
         return await self.custody.adopt(self.project, request)
 
-    async def tell_of_splits(self, session_id: str, other: Side) -> bool:
+    async def tell_of_splits(self, session: pb.Session, other: Side) -> bool:
         """The old owner of a session that was taken by force may not know. True if it did not."""
-        frames = await forced_moves(self.log, self.exchange, session_id)
+        frames = await forced_moves(self.log, self.exchange, session)
         outcomes = [each for frame in frames for each in await absorb(other, frame)]
         return any(isinstance(each, pb.ReplayResponse) and each.fork_id for each in outcomes)
 

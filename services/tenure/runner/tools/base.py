@@ -124,7 +124,7 @@ class Skill:
 class Library:
     """What a session can look up."""
 
-    session_id: str
+    session: pb.Session  # As it was when the execution began.
     log: Log
     skills: Callable[[], Mapping[str, Skill]]
 

@@ -79,9 +79,7 @@ class Recall(Tool):
     async def _entry(self, scope: Scope) -> str:
         if self.seq is None:
             return await _whole(scope, Record(0, "", "", self.output))
-        events = await scope.library.log.events.page(
-            scope.library.session_id, self.seq - 1, items=1
-        )
+        events = await scope.library.log.events.page(scope.library.session, self.seq - 1, items=1)
         record = _record(events[0]) if events else None
         if record is None:
             raise ToolError(f"There is no entry {self.seq}.")
@@ -106,7 +104,7 @@ class Recall(Tool):
 async def _records(scope: Scope) -> AsyncIterator[Record]:
     """All but earlier recalls, which would match every query that they once answered."""
     library, recalls = scope.library, set[str]()
-    async for event in library.log.events.between(library.session_id, -1, 2**62):
+    async for event in library.log.events.between(library.session, -1):
         scope.stop.check()
         calls = (part.tool for part in event.answer_ended.parts)
         recalls.update(call.id for call in calls if call.name == Recall.tool_name)
@@ -140,7 +138,7 @@ async def _whole(scope: Scope, record: Record) -> str:
     if not record.stored:
         return record.text
     try:
-        data = await scope.library.log.contents.whole(scope.library.session_id, record.stored)
+        data = await scope.library.log.contents.whole(scope.library.session.id, record.stored)
     except TenureError as error:
         raise ToolError(f"The stored output cannot be read: {error}") from None
     return data.decode(errors="replace")

@@ -12,8 +12,6 @@ from tenure.core.reverts import Change, undo
 from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread, open_regular
 from tenure.runner.tools.files import can_keep, remove_file, replace_file
 
-END_OF_LOG = 2**62
-
 
 class Revert(Tool):
     tool_name = "revert"
@@ -66,7 +64,7 @@ class Revert(Tool):
         found = not self.message_id
         since: list[pb.Event] = []
         prompts, users_own = set(), set()
-        async for event in _log_of(scope, scope.library.session_id):
+        async for event in scope.library.log.events.between(scope.library.session, -1):
             admitted, promoted = event.input_admitted.input, event.input_promoted.input_id
             if (
                 admitted.id
@@ -88,12 +86,17 @@ class Revert(Tool):
             raise ToolError(f"The session has no prompt or answer {self.message_id}.")
         for event in since:  # It grows, by the events of each subagent.
             if child_id := event.tool_delegated.child.session_id:
-                since += [_slim(e) async for e in _log_of(scope, child_id) if _matters(e)]
+                since += [_slim(e) async for e in _log_of_child(scope, child_id) if _matters(e)]
         return since
 
 
-def _log_of(scope: Scope, session_id: str) -> AsyncIterator[pb.Event]:
-    return scope.library.log.events.between(session_id, -1, END_OF_LOG)
+async def _log_of_child(scope: Scope, child_id: str) -> AsyncIterator[pb.Event]:
+    """Nothing if the subagent has been deleted, even if another session now has its id."""
+    log, project = scope.library.log, scope.library.session.project
+    child = await log.sessions.find(child_id)
+    if child and child.session.project == project and child.session.HasField("parent"):
+        async for event in log.events.between(child.session, -1):
+            yield event
 
 
 def _matters(event: pb.Event) -> bool:
