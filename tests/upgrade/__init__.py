@@ -1,0 +1,1 @@
+"""This code against the last release: its stored data, and its processes."""
