@@ -60,7 +60,8 @@ const (
 	ErrorReason_ERROR_REASON_DIRECTORY_NOT_ALLOWED ErrorReason = 15
 	// ABORTED. The lease has ended, or is another runner's.
 	ErrorReason_ERROR_REASON_LEASE_LOST ErrorReason = 16
-	// FAILED_PRECONDITION. The provider refused the request, or retries ran out.
+	// FAILED_PRECONDITION. The provider refused the request, retries ran out, the answers were empty
+	// or cut, or the model kept repeating a failing call.
 	ErrorReason_ERROR_REASON_MODEL_ERROR ErrorReason = 17
 	// FAILED_PRECONDITION. The model, its provider or its key is not configured.
 	ErrorReason_ERROR_REASON_MODEL_NOT_RESOLVED ErrorReason = 18

@@ -29,7 +29,8 @@ const (
 	Finish_FINISH_STOP        Finish = 1
 	Finish_FINISH_TOOL_CALLS  Finish = 2
 	// Cut by the model's output limit, or by Tenure's limit of 2 MiB an answer.
-	Finish_FINISH_LENGTH         Finish = 3
+	Finish_FINISH_LENGTH Finish = 3
+	// The model or its provider declined to answer. None of its calls runs.
 	Finish_FINISH_CONTENT_FILTER Finish = 4
 	// The request failed. Text that had arrived is kept.
 	Finish_FINISH_ERROR Finish = 5

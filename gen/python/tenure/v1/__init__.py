@@ -113,6 +113,7 @@ from .event_pb2 import Omission as Omission
 from .event_pb2 import RequestSetup as RequestSetup
 from .event_pb2 import ToolDefinition as ToolDefinition
 from .event_pb2 import AnswerEnded as AnswerEnded
+from .event_pb2 import Remedy as Remedy
 from .event_pb2 import ToolStarted as ToolStarted
 from .event_pb2 import ToolEnded as ToolEnded
 from .event_pb2 import FileChange as FileChange

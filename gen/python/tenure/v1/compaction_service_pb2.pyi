@@ -71,6 +71,7 @@ class Budget(_message.Message):
     OVERHEAD_FIELD_NUMBER: _builtins.int
     AUTO_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
+    SUMMARY_THINKING_FIELD_NUMBER: _builtins.int
     context: _builtins.int
     """0: unknown, and nothing is compacted."""
     threshold: _builtins.int
@@ -85,6 +86,8 @@ class Budget(_message.Message):
     """The system prompt and the tools, which no compaction frees."""
     auto: _builtins.bool
     background: _builtins.bool
+    summary_thinking: _builtins.int
+    """What a summary's request allows for thinking, beside `summary_output`."""
     def __init__(
         self,
         *,
@@ -96,10 +99,11 @@ class Budget(_message.Message):
         overhead: _builtins.int = ...,
         auto: _builtins.bool = ...,
         background: _builtins.bool = ...,
+        summary_thinking: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "background", b"background", "ceiling", b"ceiling", "context", b"context", "keep", b"keep", "overhead", b"overhead", "summary_output", b"summary_output", "threshold", b"threshold"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "background", b"background", "ceiling", b"ceiling", "context", b"context", "keep", b"keep", "overhead", b"overhead", "summary_output", b"summary_output", "summary_thinking", b"summary_thinking", "threshold", b"threshold"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

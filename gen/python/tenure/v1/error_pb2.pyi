@@ -57,7 +57,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_LEASE_LOST: _ErrorReason.ValueType  # 16
     """ABORTED. The lease has ended, or is another runner's."""
     ERROR_REASON_MODEL_ERROR: _ErrorReason.ValueType  # 17
-    """FAILED_PRECONDITION. The provider refused the request, or retries ran out."""
+    """FAILED_PRECONDITION. The provider refused the request, retries ran out, the answers were empty
+    or cut, or the model kept repeating a failing call.
+    """
     ERROR_REASON_MODEL_NOT_RESOLVED: _ErrorReason.ValueType  # 18
     """FAILED_PRECONDITION. The model, its provider or its key is not configured."""
     ERROR_REASON_MESSAGE_UNDECODABLE: _ErrorReason.ValueType  # 19
@@ -146,7 +148,9 @@ ERROR_REASON_DIRECTORY_NOT_ALLOWED: ErrorReason.ValueType  # 15
 ERROR_REASON_LEASE_LOST: ErrorReason.ValueType  # 16
 """ABORTED. The lease has ended, or is another runner's."""
 ERROR_REASON_MODEL_ERROR: ErrorReason.ValueType  # 17
-"""FAILED_PRECONDITION. The provider refused the request, or retries ran out."""
+"""FAILED_PRECONDITION. The provider refused the request, retries ran out, the answers were empty
+or cut, or the model kept repeating a failing call.
+"""
 ERROR_REASON_MODEL_NOT_RESOLVED: ErrorReason.ValueType  # 18
 """FAILED_PRECONDITION. The model, its provider or its key is not configured."""
 ERROR_REASON_MESSAGE_UNDECODABLE: ErrorReason.ValueType  # 19

@@ -604,6 +604,10 @@ class RequestSetup(_message.Message):
     TOOLS_DISABLED_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     EXTRA_BODY_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    QUIRKS_FIELD_NUMBER: _builtins.int
+    SHOW_THINKING_FIELD_NUMBER: _builtins.int
+    MEDIA_LEFT_OUT_FIELD_NUMBER: _builtins.int
     protocol: _builtins.str
     model_id: _builtins.str
     """The provider's name for the model."""
@@ -617,8 +621,18 @@ class RequestSetup(_message.Message):
     reasoning_effort: _builtins.str
     extra_body: _builtins.str
     """A JSON object of further fields for the body."""
+    revision: _builtins.int
+    """Which rules turn history into a request. A past turn is rebuilt by the rules that it had."""
+    show_thinking: _builtins.bool
+    """The model thinks, and is asked for a summary of its thinking."""
+    media_left_out: _builtins.int
+    """This many images and PDFs, the oldest of the history, are given only by name."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolDefinition]: ...
+    @_builtins.property
+    def quirks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ways in which the request departs from its protocol's usual form."""
+
     def __init__(
         self,
         *,
@@ -631,10 +645,14 @@ class RequestSetup(_message.Message):
         tools_disabled: _builtins.bool = ...,
         reasoning_effort: _builtins.str = ...,
         extra_body: _builtins.str = ...,
+        revision: _builtins.int = ...,
+        quirks: _abc.Iterable[_builtins.str] | None = ...,
+        show_thinking: _builtins.bool = ...,
+        media_left_out: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["extra_body", b"extra_body", "max_output_field", b"max_output_field", "max_output_tokens", b"max_output_tokens", "model_id", b"model_id", "protocol", b"protocol", "reasoning_effort", b"reasoning_effort", "system_prompt", b"system_prompt", "tools", b"tools", "tools_disabled", b"tools_disabled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extra_body", b"extra_body", "max_output_field", b"max_output_field", "max_output_tokens", b"max_output_tokens", "media_left_out", b"media_left_out", "model_id", b"model_id", "protocol", b"protocol", "quirks", b"quirks", "reasoning_effort", b"reasoning_effort", "revision", b"revision", "show_thinking", b"show_thinking", "system_prompt", b"system_prompt", "tools", b"tools", "tools_disabled", b"tools_disabled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -683,6 +701,8 @@ class AnswerEnded(_message.Message):
     LEARNT_CONTEXT_FIELD_NUMBER: _builtins.int
     REASONING_REFUSED_FIELD_NUMBER: _builtins.int
     MEDIA_REFUSED_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    REQUEST_HASH_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     finish: _message_pb2.Finish.ValueType
     learnt_context: _builtins.int
@@ -691,6 +711,8 @@ class AnswerEnded(_message.Message):
     """The provider refused signed reasoning. Later requests leave out all that came before."""
     media_refused: _builtins.bool
     """The provider refused a request with images or PDFs. This model is now given only their names."""
+    request_hash: _builtins.bytes
+    """The SHA-256 of the request's body. Empty if the runner was lost before the answer ended."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Part]: ...
     @_builtins.property
@@ -700,6 +722,10 @@ class AnswerEnded(_message.Message):
     @_builtins.property
     def retry(self) -> _session_pb2.Retry:
         """Set if the request failed and will be made again."""
+
+    @_builtins.property
+    def remedy(self) -> Global___Remedy:
+        """Set with `retry` if the next request will differ from this one."""
 
     def __init__(
         self,
@@ -713,14 +739,72 @@ class AnswerEnded(_message.Message):
         learnt_context: _builtins.int = ...,
         reasoning_refused: _builtins.bool = ...,
         media_refused: _builtins.bool = ...,
+        remedy: Global___Remedy | None = ...,
+        request_hash: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "remedy", b"remedy", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "media_refused", b"media_refused", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "media_refused", b"media_refused", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "remedy", b"remedy", "request_hash", b"request_hash", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AnswerEnded: _TypeAlias = AnswerEnded  # noqa: Y015
+
+@_typing.final
+class Remedy(_message.Message):
+    """What is changed after a request was refused or badly answered. It is on trial until an answer
+    ends well, and then holds for the session's later requests to that model.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    GUESS_FIELD_NUMBER: _builtins.int
+    QUIRKS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As `provider/model`."""
+    description: _builtins.str
+    """For a person, such as "without cache hints". No two remedies have the same."""
+    guess: _builtins.bool
+    """The refusal did not point to it. The next guess replaces it, and a checkpoint ends it."""
+    max_output_tokens: _builtins.int
+    """If not 0, the most that the server takes as an output limit."""
+    compact: _builtins.bool
+    """The history is compacted first."""
+    note: _builtins.str
+    """Said to the model, once, as a synthetic message."""
+    @_builtins.property
+    def quirks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Added to `RequestSetup.quirks`."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tools that are no longer offered."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        description: _builtins.str = ...,
+        guess: _builtins.bool = ...,
+        quirks: _abc.Iterable[_builtins.str] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        max_output_tokens: _builtins.int = ...,
+        compact: _builtins.bool = ...,
+        note: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compact", b"compact", "description", b"description", "guess", b"guess", "max_output_tokens", b"max_output_tokens", "model", b"model", "note", b"note", "quirks", b"quirks", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Remedy: _TypeAlias = Remedy  # noqa: Y015
 
 @_typing.final
 class ToolStarted(_message.Message):
@@ -1161,6 +1245,8 @@ class Carry(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     GRANTS_FIELD_NUMBER: _builtins.int
     INSTRUCTION_FOLDERS_FIELD_NUMBER: _builtins.int
+    PROVEN_REMEDIES_FIELD_NUMBER: _builtins.int
+    TRIED_REMEDIES_FIELD_NUMBER: _builtins.int
     auto_approve: _builtins.bool
     step: _builtins.int
     turn_owed: _builtins.bool
@@ -1194,6 +1280,12 @@ class Carry(_message.Message):
     def instruction_folders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The latest of those that `ToolEnded` events have named, oldest first."""
 
+    @_builtins.property
+    def proven_remedies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Remedy]:
+        """Those that have worked, and those tried since the last good answer."""
+
+    @_builtins.property
+    def tried_remedies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Remedy]: ...
     def __init__(
         self,
         *,
@@ -1209,10 +1301,12 @@ class Carry(_message.Message):
         updates: _abc.Iterable[_message_pb2.Message] | None = ...,
         grants: _abc.Iterable[_builtins.bytes] | None = ...,
         instruction_folders: _abc.Iterable[_builtins.str] | None = ...,
+        proven_remedies: _abc.Iterable[Global___Remedy] | None = ...,
+        tried_remedies: _abc.Iterable[Global___Remedy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failed_answer", b"failed_answer", "last_input", b"last_input"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "grants", b"grants", "inbox_ids", b"inbox_ids", "instruction_folders", b"instruction_folders", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "step", b"step", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_approve", b"auto_approve", "epoch", b"epoch", "failed_answer", b"failed_answer", "grants", b"grants", "inbox_ids", b"inbox_ids", "instruction_folders", b"instruction_folders", "last_input", b"last_input", "learnt_contexts", b"learnt_contexts", "overflows", b"overflows", "proven_remedies", b"proven_remedies", "step", b"step", "tried_remedies", b"tried_remedies", "turn_owed", b"turn_owed", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,6 +33,7 @@ class _FinishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Finish.ValueTy
     FINISH_LENGTH: _Finish.ValueType  # 3
     """Cut by the model's output limit, or by Tenure's limit of 2 MiB an answer."""
     FINISH_CONTENT_FILTER: _Finish.ValueType  # 4
+    """The model or its provider declined to answer. None of its calls runs."""
     FINISH_ERROR: _Finish.ValueType  # 5
     """The request failed. Text that had arrived is kept."""
     FINISH_INTERRUPTED: _Finish.ValueType  # 6
@@ -51,6 +52,7 @@ FINISH_TOOL_CALLS: Finish.ValueType  # 2
 FINISH_LENGTH: Finish.ValueType  # 3
 """Cut by the model's output limit, or by Tenure's limit of 2 MiB an answer."""
 FINISH_CONTENT_FILTER: Finish.ValueType  # 4
+"""The model or its provider declined to answer. None of its calls runs."""
 FINISH_ERROR: Finish.ValueType  # 5
 """The request failed. Text that had arrived is kept."""
 FINISH_INTERRUPTED: Finish.ValueType  # 6

@@ -1290,11 +1290,16 @@ class ExplainTurnResponse(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
     turn: _builtins.int
     """Ask for this one to read on: the last may be another by then."""
     data: _builtins.bytes
     size_bytes: _builtins.int
     """Of the whole body."""
+    exact: _builtins.bool
+    """Whether the whole body has the hash of the one that was sent. Unset if the log has no hash: the
+    answer has not ended, its runner was lost, or release 0.1.0 made the request.
+    """
     @_builtins.property
     def started(self) -> _event_pb2.Event:
         """The `TurnStarted` event."""
@@ -1306,12 +1311,15 @@ class ExplainTurnResponse(_message.Message):
         started: _event_pb2.Event | None = ...,
         data: _builtins.bytes = ...,
         size_bytes: _builtins.int = ...,
+        exact: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["started", b"started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "exact", b"exact", "started", b"started"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "size_bytes", b"size_bytes", "started", b"started", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "data", b"data", "exact", b"exact", "size_bytes", b"size_bytes", "started", b"started", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
+    _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exact) -> _WhichOneofReturnType__exact | None: ...
 
 Global___ExplainTurnResponse: _TypeAlias = ExplainTurnResponse  # noqa: Y015
 

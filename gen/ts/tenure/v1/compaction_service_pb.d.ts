@@ -116,6 +116,13 @@ export declare type Budget = Message<"tenure.v1.Budget"> & {
    * @generated from field: bool background = 8;
    */
   background: boolean;
+
+  /**
+   * What a summary's request allows for thinking, beside `summary_output`.
+   *
+   * @generated from field: int64 summary_thinking = 9;
+   */
+  summaryThinking: bigint;
 };
 
 /**

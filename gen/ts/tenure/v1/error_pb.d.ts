@@ -162,7 +162,8 @@ export enum ErrorReason {
   LEASE_LOST = 16,
 
   /**
-   * FAILED_PRECONDITION. The provider refused the request, or retries ran out.
+   * FAILED_PRECONDITION. The provider refused the request, retries ran out, the answers were empty
+   * or cut, or the model kept repeating a failing call.
    *
    * @generated from enum value: ERROR_REASON_MODEL_ERROR = 17;
    */

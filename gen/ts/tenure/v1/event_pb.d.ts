@@ -699,6 +699,34 @@ export declare type RequestSetup = Message<"tenure.v1.RequestSetup"> & {
    * @generated from field: string extra_body = 9;
    */
   extraBody: string;
+
+  /**
+   * Which rules turn history into a request. A past turn is rebuilt by the rules that it had.
+   *
+   * @generated from field: int32 revision = 10;
+   */
+  revision: number;
+
+  /**
+   * The ways in which the request departs from its protocol's usual form.
+   *
+   * @generated from field: repeated string quirks = 11;
+   */
+  quirks: string[];
+
+  /**
+   * The model thinks, and is asked for a summary of its thinking.
+   *
+   * @generated from field: bool show_thinking = 12;
+   */
+  showThinking: boolean;
+
+  /**
+   * This many images and PDFs, the oldest of the history, are given only by name.
+   *
+   * @generated from field: int32 media_left_out = 13;
+   */
+  mediaLeftOut: number;
 };
 
 /**
@@ -795,6 +823,20 @@ export declare type AnswerEnded = Message<"tenure.v1.AnswerEnded"> & {
    * @generated from field: bool media_refused = 9;
    */
   mediaRefused: boolean;
+
+  /**
+   * Set with `retry` if the next request will differ from this one.
+   *
+   * @generated from field: tenure.v1.Remedy remedy = 10;
+   */
+  remedy?: Remedy | undefined;
+
+  /**
+   * The SHA-256 of the request's body. Empty if the runner was lost before the answer ended.
+   *
+   * @generated from field: bytes request_hash = 11;
+   */
+  requestHash: Uint8Array;
 };
 
 /**
@@ -802,6 +844,76 @@ export declare type AnswerEnded = Message<"tenure.v1.AnswerEnded"> & {
  * Use `create(AnswerEndedSchema)` to create a new message.
  */
 export declare const AnswerEndedSchema: GenMessage<AnswerEnded>;
+
+/**
+ * What is changed after a request was refused or badly answered. It is on trial until an answer
+ * ends well, and then holds for the session's later requests to that model.
+ *
+ * @generated from message tenure.v1.Remedy
+ */
+export declare type Remedy = Message<"tenure.v1.Remedy"> & {
+  /**
+   * As `provider/model`.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+
+  /**
+   * For a person, such as "without cache hints". No two remedies have the same.
+   *
+   * @generated from field: string description = 2;
+   */
+  description: string;
+
+  /**
+   * The refusal did not point to it. The next guess replaces it, and a checkpoint ends it.
+   *
+   * @generated from field: bool guess = 3;
+   */
+  guess: boolean;
+
+  /**
+   * Added to `RequestSetup.quirks`.
+   *
+   * @generated from field: repeated string quirks = 4;
+   */
+  quirks: string[];
+
+  /**
+   * Tools that are no longer offered.
+   *
+   * @generated from field: repeated string tools = 5;
+   */
+  tools: string[];
+
+  /**
+   * If not 0, the most that the server takes as an output limit.
+   *
+   * @generated from field: int32 max_output_tokens = 6;
+   */
+  maxOutputTokens: number;
+
+  /**
+   * The history is compacted first.
+   *
+   * @generated from field: bool compact = 7;
+   */
+  compact: boolean;
+
+  /**
+   * Said to the model, once, as a synthetic message.
+   *
+   * @generated from field: string note = 8;
+   */
+  note: string;
+};
+
+/**
+ * Describes the message tenure.v1.Remedy.
+ * Use `create(RemedySchema)` to create a new message.
+ */
+export declare const RemedySchema: GenMessage<Remedy>;
 
 /**
  * A call with side effects is about to start. It never starts again.
@@ -1271,6 +1383,18 @@ export declare type Carry = Message<"tenure.v1.Carry"> & {
    * @generated from field: repeated string instruction_folders = 12;
    */
   instructionFolders: string[];
+
+  /**
+   * Those that have worked, and those tried since the last good answer.
+   *
+   * @generated from field: repeated tenure.v1.Remedy proven_remedies = 13;
+   */
+  provenRemedies: Remedy[];
+
+  /**
+   * @generated from field: repeated tenure.v1.Remedy tried_remedies = 14;
+   */
+  triedRemedies: Remedy[];
 };
 
 /**

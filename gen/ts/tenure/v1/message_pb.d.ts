@@ -622,6 +622,8 @@ export enum Finish {
   LENGTH = 3,
 
   /**
+   * The model or its provider declined to answer. None of its calls runs.
+   *
    * @generated from enum value: FINISH_CONTENT_FILTER = 4;
    */
   CONTENT_FILTER = 4,

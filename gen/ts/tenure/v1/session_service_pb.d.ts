@@ -1306,6 +1306,14 @@ export declare type ExplainTurnResponse = Message<"tenure.v1.ExplainTurnResponse
    * @generated from field: int64 size_bytes = 4;
    */
   sizeBytes: bigint;
+
+  /**
+   * Whether the whole body has the hash of the one that was sent. Unset if the log has no hash: the
+   * answer has not ended, its runner was lost, or release 0.1.0 made the request.
+   *
+   * @generated from field: optional bool exact = 5;
+   */
+  exact?: boolean | undefined;
 };
 
 /**
