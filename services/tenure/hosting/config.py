@@ -18,6 +18,8 @@ from pydantic_core import PydanticCustomError
 from tenure.core import ids, notes
 from tenure.core.family import DEFAULT_AGENT
 from tenure.core.permissions import RULE
+from tenure.core.quirks import Quirk
+from tenure.hosting.vendors import VENDORS
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
@@ -38,6 +40,7 @@ HeaderName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "the name of a header")
 HeaderValue = Annotated[str, _matching(r"[ -~]*", "printable ASCII")]
 ModelName = Annotated[str, _matching(r"[^/]+/.+", "named like provider/model")]
 Name = Annotated[str, _matching(ids.NAME.pattern, "1 to 128 letters, digits and _ . : -")]
+QuirkName = Annotated[Quirk, Field(strict=False)]
 RuleText = Annotated[str, _matching(f"(?s){RULE.pattern}", "like bash or bash(git *)")]
 ServerName = Annotated[str, _matching(r"[A-Za-z0-9_-]{1,32}", "1 to 32 letters, digits, _ and -")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
@@ -63,16 +66,19 @@ class ModelConfig(Table):
     headers: dict[HeaderName, HeaderValue] = {}
     body: dict[str, JsonValue] = {}
     price: Price | None = None
+    quirks: list[QuirkName] = []
 
 
 class ProviderConfig(Table):
-    protocol: Literal["chat", "responses", "anthropic"] = "chat"
+    protocol: Literal["chat", "responses", "anthropic", "auto"] = "auto"
     base_url: HttpUrl
     api_key_env: Variable | None = None
     max_output_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     max_attempts: int = Field(default=6, ge=1)
     first_event_timeout_s: Seconds = 300
-    idle_timeout_s: Seconds = 120
+    idle_timeout_s: Seconds = 300
+    ping_timeout_s: Seconds = 1800
+    quirks: list[QuirkName] = []
     models: dict[str, ModelConfig] = {}
 
 
@@ -216,7 +222,8 @@ class Config(Table):
     def key_variables(self) -> set[str]:
         named = {provider.api_key_env for provider in self.providers.values()}
         named.update(*(server.secret_variables for server in self.mcp.values()))
-        return {name for name in named if name} | {known[1] for known in KNOWN_PROVIDERS}
+        named.update(vendor.key_variable for vendor in VENDORS.values())
+        return {name for name in named if name}
 
 
 class DirectoryAgent(Table):
@@ -228,10 +235,3 @@ class DirectoryConfig(Table):
 
     agents: dict[Name, DirectoryAgent] = {}
     compaction: CompactionConfig = CompactionConfig()
-
-
-# Name, key variable and default model. A key alone is enough to begin with these.
-KNOWN_PROVIDERS = [
-    ("openai", "OPENAI_API_KEY", "gpt-5"),
-    ("anthropic", "ANTHROPIC_API_KEY", "claude-sonnet-4-5"),
-]

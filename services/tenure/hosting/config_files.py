@@ -3,9 +3,9 @@
 import difflib
 import logging
 import os
+import re
 import stat
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,40 +16,27 @@ from pydantic import (
 from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError
-from tenure.hosting.config import KNOWN_PROVIDERS, Config, DirectoryConfig, Table
+from tenure.hosting.config import Config, DirectoryConfig, Table
+from tenure.hosting.vendors import VENDORS
 
 MAX_FILE_BYTES = limits.MIB
 
 log = logging.getLogger(__name__)
 
 
-def _known_providers(environment: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    return {
-        "openai": {
-            # Not every server that stands in for OpenAI has Responses.
-            "protocol": "chat" if environment.get("OPENAI_BASE_URL") else "responses",
-            "base_url": environment.get("OPENAI_BASE_URL") or "https://api.openai.com/v1",
-            "api_key_env": "OPENAI_API_KEY",
-            "max_output_field": "max_completion_tokens",
-        },
-        "anthropic": {
-            "protocol": "anthropic",
-            "base_url": "https://api.anthropic.com/v1",
-            "api_key_env": "ANTHROPIC_API_KEY",
-        },
-    }
-
-
 def load_config(path: Path) -> Config:
     document = _read(path)
     providers = document.setdefault("providers", {})
-    if isinstance(providers, dict):
-        for name, known in _known_providers(os.environ).items():
-            if isinstance(given := providers.get(name, {}), dict):
-                providers[name] = known | given
-    for name, variable, model in KNOWN_PROVIDERS:
-        if os.environ.get(variable):
-            document.setdefault("model", f"{name}/{model}")
+    for name, vendor in VENDORS.items():
+        if not re.match(r"\s*(https?://|$)", os.environ.get(vendor.url_variable, "")):
+            message = f"{vendor.url_variable} must be a URL that begins with http:// or https://"
+            raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
+        if isinstance(providers, dict) and isinstance(given := providers.get(name, {}), dict):
+            settings = vendor.settings(os.environ, given)
+            if settings["base_url"] or given:
+                providers[name] = settings
+        if vendor.default_model and os.environ.get(vendor.key_variable or ""):
+            document.setdefault("model", f"{name}/{vendor.default_model}")
     return _validate(Config, document, path)
 
 

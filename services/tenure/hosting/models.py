@@ -1,15 +1,24 @@
 """From the name of a model or an agent to what the config says of it."""
 
 import os
+import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.family import DEFAULT_AGENT
+from tenure.core.quirks import Quirk
 from tenure.home import home
 from tenure.hosting.config import AgentConfig, Config, ModelConfig, ProviderConfig
+from tenure.hosting.vendors import VENDORS
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+# What only a model's name tells. A wrong guess costs one refusal, from which the session learns.
+THINKS_UNASKED = re.compile(r"gpt-[5-9]|o\d|claude-[a-z]+-[5-9]\b")
+# In Chat Completions, these refuse to call tools while they reason.
+NEEDS_RESPONSES = re.compile(r"gpt-(5\.[4-9]|[6-9])")
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,28 @@ class Model:
     def name(self) -> str:
         return f"{self.provider_name}/{self.id}"
 
+    @property
+    def thinks(self) -> bool:
+        return self.settings.reasoning_effort != "none" and bool(
+            self.settings.reasoning_effort or THINKS_UNASKED.match(self.id)
+        )
+
+    @property
+    def quirks(self) -> set[Quirk]:
+        """Those that are known before any refusal."""
+        quirks = {*self.provider.quirks, *self.settings.quirks}
+        if self.provider.protocol == "anthropic" or "claude" in self.id:
+            quirks.add(Quirk.OWN_REASONING_ONLY)
+        if self.id.lstrip("~").startswith("anthropic/"):  # As OpenRouter names them.
+            quirks.add(Quirk.CACHE_CONTROL)
+        return quirks
+
+    def protocol(self, quirks: Container[str] = ()) -> str:
+        if self.provider.protocol != "auto":
+            return self.provider.protocol
+        swapped = Quirk.OTHER_PROTOCOL in quirks
+        return "responses" if bool(NEEDS_RESPONSES.match(self.id)) != swapped else "chat"
+
 
 def resolve_model(config: Config, name: str = "") -> Model:
     """An empty name means the configured model."""
@@ -37,6 +68,8 @@ def resolve_model(config: Config, name: str = "") -> Model:
     if not model_id:
         raise _unresolved(f"a model is named like provider/model, not {name!r}")
     provider = config.providers.get(provider_name)
+    if provider is None and provider_name in VENDORS:
+        raise _unresolved(f"the model {name!r} needs {VENDORS[provider_name].url_variable}")
     if provider is None:
         raise _unresolved(
             f"the model {name!r} needs [providers.{provider_name}] in {home() / 'config.toml'}"

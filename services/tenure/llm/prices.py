@@ -7,8 +7,9 @@ from functools import partial
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
-from tenure.hosting.config import KNOWN_PROVIDERS, Price
+from tenure.hosting.config import Price
 from tenure.hosting.models import LOOPBACK, Model
+from tenure.hosting.vendors import VENDORS
 
 Pricing = Callable[[pb.Usage], float]
 
@@ -44,7 +45,7 @@ def _at(price: Price, usage: pb.Usage) -> float:
 
 
 def _look_up(model: Model) -> Pricing | None:
-    built_in = any(model.provider_name == known[0] for known in KNOWN_PROVIDERS)
+    built_in = model.provider_name in VENDORS
     if model.provider.base_url.host in LOOPBACK and not built_in:
         return None
     import genai_prices  # It takes a second, which a local model is spared.

@@ -39,7 +39,7 @@ class Providers:
 
     async def stream(self, model: Model, session_id: str, body: bytes, draft: Draft) -> None:
         """Fill `draft` until the answer ends or is too large, or raise `ModelError`."""
-        protocol = PROTOCOLS[model.provider.protocol]
+        protocol = PROTOCOLS[model.protocol()]
         url, proxy = _route(str(model.provider.base_url), protocol.path)
         headers = {
             "content-type": "application/json",

@@ -15,7 +15,7 @@ def setup_for(
     model: Model, output_tokens: int, prompt: str = "", tools: Sequence[pb.ToolDefinition] = ()
 ) -> pb.RequestSetup:
     return pb.RequestSetup(
-        protocol=model.provider.protocol,
+        protocol=model.protocol(),
         model_id=model.id,
         system_prompt=prompt,
         tools=tools,

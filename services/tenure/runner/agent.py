@@ -89,7 +89,7 @@ class Agent:
         if self._setup is None or self._setup[0] != key:
             model = resolve_model(self._config, name)
             known = [window for window in (learnt, model.settings.context) if window]
-            output = model.settings.output or PROTOCOLS[model.provider.protocol].default_output
+            output = model.settings.output or PROTOCOLS[model.protocol()].default_output
             budget = share_out(min(known, default=0), output, self._compaction)
             request = setup_for(model, answer_tokens(budget, output), self._prompt, self._tools)
             request.tools_disabled = wrap_up
