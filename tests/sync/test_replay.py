@@ -165,12 +165,10 @@ async def test_odd_events_spoil_no_other_sessions_replay_and_reach_no_other_sess
         cloud.syncing.replay(log("forged", child_changed={"approvals": [{"child_id": "victim"}]})),
         return_exceptions=True,
     )
-    assert (future.last_seq, overflow.reason, forged.last_seq) == (
-        1,
-        pb.ERROR_REASON_UNDECODABLE,
-        1,
-    )
-    assert not (await finished(cloud.syncing.steal("forged", force=True))).approvals
+    assert future.last_seq == 1
+    assert overflow.reason == forged.reason == pb.ERROR_REASON_UNDECODABLE
+    with pytest.raises(TenureError, match="later release"):
+        await finished(cloud.syncing.steal("future", force=True))
 
 
 async def wander(chat, rng, directory):

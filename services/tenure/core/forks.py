@@ -3,27 +3,34 @@
 from collections.abc import Sequence
 
 from tenure import v1 as pb
-from tenure.core import commands, moves, plan
+from tenure.core import commands, moves, notes, plan
+from tenure.core.calls import call_failed
 from tenure.core.files import stored_by
 from tenure.core.history import History
-from tenure.core.summary import status_event, summarize
+from tenure.core.summary import STOPPED, status_event, summarize
 from tenure.core.usage import count_events
+from tenure.core.validation import LogValidator
 
 
 class Prefix:
     """The start of a log, through the turn of one message. Its memory does not grow with that."""
 
-    def __init__(self, session_id: str, project: str, message_id: str = "") -> None:
+    def __init__(
+        self, session_id: str, project: str, message_id: str = "", *, validate: bool = False
+    ) -> None:
         self.session = pb.Session(id=session_id, project=project, last_seq=-1)
         self.contents: set[str] = set()
         self.found = not message_id
         self._message_id = message_id
         self._history = History()
+        self._validator = LogValidator() if validate else None
 
     def take(self, events: Sequence[pb.Event]) -> bool:
         """Return whether it wants more."""
         history, taken, whole = self._history, 0, False
         while taken < len(events) and not whole:
+            if self._validator:
+                self._validator.take([events[taken]])
             history.apply(events[taken])
             self.contents.update(stored_by(events[taken]))
             taken += 1
@@ -44,9 +51,15 @@ class Prefix:
             source_id=source.id, message_id=self._message_id, workspace=workspace
         )
         foreign = source.copy or own.arrival_seq != source.arrival_seq
+        closing = plan.close(history, unstarted=True)
+        if moves.is_from_elsewhere(source, workspace) and own.last_seq == source.last_seq:
+            # The copy may lag, so its owner may have run any open call, and more.
+            closing = [event for event in closing if not event.HasField("tool_ended")]
+            closing += [call_failed(c, notes.RAN_ELSEWHERE) for c in history.open_calls.values()]
+            closing += [moves.note(notes.FORKED_FROM_COPY)] * (own.status not in STOPPED)
         return [
             pb.Event(session_forked=forked),
-            *plan.close(history, unstarted=True),
+            *closing,
             *map(commands.cancel, history.inbox.values()),
             *(moves.settling_in(arrival) if foreign else ()),
             status_event(pb.STATUS_IDLE),

@@ -1,6 +1,7 @@
 """The large fold of a log: its messages, its inbox, and whatever is open in the current turn."""
 
 import hashlib
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 
@@ -55,7 +56,8 @@ class History:
         self._start_changed = False
         self.open_calls: dict[str, pb.ToolCall] = {}
         self.delegated: set[str] = set()  # Open calls that a client or a subagent has.
-        self.errand = ""  # The latest call that was the user's own.
+        self.errand: str | None = None  # The latest call that was the user's own.
+        self._inherited_inputs: set[str] = set()  # From before an arrival or a fork.
         self.stranded = False  # The session stopped with calls open, as a quarantine leaves them.
         self.consents: dict[str, Consent] = {}
         self.grants: set[bytes] = set()
@@ -78,7 +80,18 @@ class History:
         return self.open_answer is not None or bool(self.open_calls)
 
     def waiting(self, delivery: pb.Delivery.ValueType) -> list[pb.Input]:
-        return [waiting for waiting in self.inbox.values() if waiting.delivery == delivery]
+        """An input that is not queued is a steer."""
+        queued = delivery == pb.DELIVERY_QUEUE
+        inputs = self.inbox.values()
+        return [each for each in inputs if (each.delivery == pb.DELIVERY_QUEUE) == queued]
+
+    def restore_inbox(self, admissions: Sequence[pb.Event], arrival_seq: int) -> None:
+        """For a fold that begins at a checkpoint, and so does not see the last arrival."""
+        for admission in admissions:
+            self.apply(admission)
+        self._inherited_inputs = {
+            each.input_admitted.input.id for each in admissions if each.seq < arrival_seq
+        }
 
     def apply(self, event: pb.Event) -> None:
         self.last_event = event
@@ -149,7 +162,11 @@ class History:
                     self.epoch.snapshot = update.snapshot
             case "session_arrived":
                 self._forget_consent()
+                # These were about another deployment's providers and files.
+                self.failed_answer, self.instruction_folders = None, []
                 self.learnt_contexts.clear()
+            case "session_forked":
+                self._forget_consent()
             case "context_reset":
                 self.epoch = None
 
@@ -177,29 +194,34 @@ class History:
 
     def _promote(self, promoted: pb.Input, event: pb.Event) -> None:
         message, self.traceparent = self._add(promoted.id, event), promoted.traceparent
+        speaks_for_user = promoted.id not in self._inherited_inputs
         if promoted.HasField("call"):
             message.shell.command = promoted.text
             message.shell.call.CopyFrom(promoted.call)
             message.shell.call.state = pb.TOOL_STATE_PENDING
             self.open_calls[promoted.id] = message.shell.call
-            self.errand, self.stranded = promoted.id, False
+            self.errand, self.stranded = promoted.id if speaks_for_user else None, False
             return
         user = message.user
         user.text, user.pinned = promoted.text, promoted.pinned
         user.files.extend(promoted.files)
         user.agents.extend(promoted.agents)
-        self.auto_approve |= promoted.auto_approve
+        self.auto_approve |= promoted.auto_approve and speaks_for_user
         self.last_input, self.step, self.turn_owed = promoted, 0, True
 
     def _forget_consent(self) -> None:
-        """What was allowed elsewhere is not allowed here. Open questions stay open."""
-        self.auto_approve, self.errand, self.grants = False, "", set()
-        for waiting in self.inbox.values():
-            waiting.auto_approve = False
+        """After an arrival or a fork, nothing from before it is consent.
+
+        That covers `--yes`, `--always`, approvals, and the user's own calls, also those still in
+        the inbox. Open questions go too, and are asked anew from the call itself, since the log's
+        wording of them may be false. Only denials stand.
+        """
+        self.auto_approve, self.errand, self.grants = False, None, set()
+        self._inherited_inputs = set(self.inbox)
         self.consents = {
             call_id: consent
             for call_id, consent in self.consents.items()
-            if not (consent.answer and consent.answer.approved)
+            if consent.answer and not consent.answer.approved
         }
 
     def _stop(self, *, failed: bool) -> None:

@@ -11,13 +11,18 @@ from tenure.core.family import unpark
 from tenure.core.history import History
 from tenure.core.ids import NAME, new_id
 from tenure.core.summary import STOPPED
+from tenure.core.validation import LAST_SECOND
 
 EVENT_ID = re.compile(r"[0-9a-f]{32}")
-LAST_SECOND = 2**33
 
 
 def is_forced(event: pb.Event) -> bool:
     return event.session_moved.forced
+
+
+def is_from_elsewhere(session: pb.Session, workspace: str) -> bool:
+    """True of every copy, but for a session that a forced move has just stopped here."""
+    return session.copy and not (session.workspace == workspace and session.move_to)
 
 
 def check_batch(events: Sequence[pb.Event]) -> None:
@@ -61,21 +66,28 @@ def arrival(
     session: pb.Session, history: History, granted: pb.SessionArrived, seized_by: str = ""
 ) -> list[pb.Event]:
     """What makes a copy run here. With `seized_by`, its owner has not handed it over."""
+    if session.status not in pb.Status.values():
+        message = f"session {session.id} has a status that only a later release knows"
+        raise TenureError(pb.ERROR_REASON_UNDECODABLE, message)
     events = [moved(seized_by, forced=True)] if seized_by else []
     events += settling_in(granted)
-    # A user's command asks for no consent, so one from elsewhere does not run.
+    # The user gave these commands for other files, and a revert has nothing to put back here.
     events += [commands.cancel(each) for each in history.inbox.values() if each.HasField("call")]
     with_clients = {call.id for call in session.pending_calls if not call.child_id}
     for call in history.open_calls.values():
         # The owner may have started any of them, after the last event that reached us.
         if call.id not in with_clients and (seized_by or call.id in history.delegated):
             events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
-    note = f"{notes.SEIZED} " * bool(seized_by and session.status not in STOPPED)
-    note += notes.MOVED * bool(history.messages and granted.directory != session.directory)
-    if note:
-        added = pb.SyntheticAdded(message_id=new_id("msg"), text=note.strip())
-        events.append(pb.Event(synthetic_added=added))
+    text = f"{notes.SEIZED} " * bool(seized_by and session.status not in STOPPED)
+    text += notes.MOVED * bool(history.messages and granted.directory != session.directory)
+    if text:
+        events.append(note(text.strip()))
     return events + unpark(session)
+
+
+def note(text: str) -> pb.Event:
+    """Tells the model something."""
+    return pb.Event(synthetic_added=pb.SyntheticAdded(message_id=new_id("msg"), text=text))
 
 
 def settling_in(granted: pb.SessionArrived) -> list[pb.Event]:

@@ -47,6 +47,14 @@ SEIZED = (
     "The deployment that ran this session was lost. It may have gone further than this history "
     "shows: check before you repeat anything that has effects."
 )
+FORKED_FROM_COPY = (
+    "This session is a fork of one that was at work elsewhere. That one may have gone further than "
+    "this history shows: check before you repeat anything that has effects."
+)
+RAN_ELSEWHERE = (
+    "Outcome unknown: this call was open while the session was elsewhere, and may have run there. "
+    "It may have had all, some or none of its effects. Check before you repeat it."
+)
 
 COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."
 CHECKPOINT_OPENING = (

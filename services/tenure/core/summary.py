@@ -87,6 +87,7 @@ def _apply(session: pb.Session, event: pb.Event, seq: int) -> None:
         case "interrupt_requested":
             session.interrupt_requested, session.wake_pending = True, False
         case "approval_requested":
+            _remove(session.approvals, "id", event.approval_requested.approval.id)
             session.approvals.append(event.approval_requested.approval)
         case "approval_answered":
             _remove(session.approvals, "id", event.approval_answered.approval_id)
@@ -147,9 +148,8 @@ def _arrive(session: pb.Session, arrived: pb.SessionArrived, seq: int) -> None:
     )
     session.copy, session.arrival_seq = False, seq
     session.ClearField("copied_from")
-    for child_id in {each.child_id for each in session.approvals} - {""}:  # Its kin stay behind.
-        _remove(session.approvals, "child_id", child_id)
-    session.ClearField("children")
+    session.ClearField("approvals")  # A runner here asks anew.
+    session.ClearField("children")  # Its kin stay behind.
     session.ClearField("parent")
 
 

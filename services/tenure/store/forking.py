@@ -28,7 +28,8 @@ async def fork(
     workspace: str,
     arrival: pb.SessionArrived,
 ) -> pb.Session:
-    prefix = Prefix(fork_id, source.project, message_id)
+    # An earlier release may have stored the copy, unchecked.
+    prefix = Prefix(fork_id, source.project, message_id, validate=source.copy)
     await read_prefix(log, source, source.last_seq, prefix)
     if not prefix.found:
         message = f"session {source.id} has no message {message_id!r}"

@@ -37,11 +37,8 @@ class Log:
         async for event in events:
             if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
                 waiting = list(event.compaction_ended.carry.inbox_ids)
-                for admission in await self.events.admissions(session, waiting):
-                    admission.input_admitted.input.auto_approve &= (
-                        admission.seq > session.arrival_seq
-                    )
-                    history.apply(admission)
+                admissions = await self.events.admissions(session, waiting)
+                history.restore_inbox(admissions, session.arrival_seq)
             history.apply(event)
         return history
 

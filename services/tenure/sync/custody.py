@@ -12,6 +12,7 @@ from tenure.faults import fault_point
 from tenure.store.commit import Commit
 from tenure.store.log import Log
 from tenure.store.sessions import Head
+from tenure.store.validating import LogValidators
 
 POLL_S = 0.02
 
@@ -19,8 +20,15 @@ Welcome = Callable[[pb.SessionArrived], Awaitable[pb.SessionArrived]]
 
 
 class Custody:
-    def __init__(self, log: Log, workspace: str, welcome: Welcome, background: Background) -> None:
-        self._log, self._workspace = log, workspace
+    def __init__(
+        self,
+        log: Log,
+        validators: LogValidators,
+        workspace: str,
+        welcome: Welcome,
+        background: Background,
+    ) -> None:
+        self._log, self._validators, self._workspace = log, validators, workspace
         self._welcome, self._background = welcome, background
 
     async def hand_over(self, project: str, session_id: str, workspace: str) -> pb.Session:
@@ -61,13 +69,11 @@ class Custody:
             if not session.copy:
                 return None
             granted = await self._welcome(moves.settings_of(session, request.directory))
-            try:
-                history = await self._log.fold(session)
-            except (LookupError, AssertionError):
-                message = f"the log of {session.id} has events that do not fit together"
-                raise TenureError(pb.ERROR_REASON_UNDECODABLE, message) from None
+            # An earlier release may have stored the copy, unchecked.
+            await self._validators.check(session, session.last_seq, "")
             if request.validate_only:
                 return None
+            history = await self._log.fold(session)
             last = await self._log.events.page(session, session.last_seq - 1, items=1)
             ours = any(e.session_moved == pb.SessionMoved(workspace=self._workspace) for e in last)
             if not (ours or force):

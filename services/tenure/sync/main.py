@@ -19,6 +19,7 @@ from tenure.store.links import Links
 from tenure.store.log import Log
 from tenure.store.runners import Runners
 from tenure.store.tokens import Role, Tokens
+from tenure.store.validating import LogValidators
 from tenure.sync.custody import Custody
 from tenure.sync.followers import Followers
 from tenure.sync.replayer import Replayer
@@ -40,8 +41,10 @@ async def serve_sync(host: Host, address: str) -> None:
         host.listen(address) as listener,
     ):
         welcome = partial(_welcome, host, credentials, workspace)
-        custody = Custody(log, workspace, welcome, background)
-        here = Here(log, exchange, Replayer(log, exchange, workspace), custody, workspace)
+        validators = LogValidators(log.events)
+        custody = Custody(log, validators, workspace, welcome, background)
+        replayer = Replayer(log, exchange, validators, workspace)
+        here = Here(log, exchange, replayer, custody, workspace)
         followers = Followers(replica_id, links, here, host.config, background)
         service = SyncService(here, host.config, links, followers)
         await listener.start(Served(SYNC_SERVICE, [service], [Role.CLIENT], OTHER_ROLES))

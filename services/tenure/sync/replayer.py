@@ -17,12 +17,11 @@ from tenure.store.exchange import Exchange
 from tenure.store.forking import fork, read_prefix
 from tenure.store.log import Log
 from tenure.store.sessions import Head
+from tenure.store.validating import LogValidators
 
-# What a fold, or Postgres, makes of events that no runner would have written.
+# What protobuf or Postgres makes of a value that it cannot hold.
 MALFORMED = (
     ValueError,
-    LookupError,
-    AssertionError,
     psycopg.DataError,
     psycopg.IntegrityError,
     psycopg.errors.ProgramLimitExceeded,
@@ -30,8 +29,11 @@ MALFORMED = (
 
 
 class Replayer:
-    def __init__(self, log: Log, exchange: Exchange, workspace: str) -> None:
+    def __init__(
+        self, log: Log, exchange: Exchange, validators: LogValidators, workspace: str
+    ) -> None:
         self._log, self._exchange, self._workspace = log, exchange, workspace
+        self._validators = validators
 
     async def replay(self, project: str, request: pb.ReplayRequest) -> pb.ReplayResponse:
         moves.check_batch(events := list(request.events))
@@ -58,6 +60,9 @@ class Replayer:
                 response.last_seq = session.last_seq
                 return response
             moves.check_owner(session, news, request)
+            known = events[: -len(news)]
+            previous_id = known[-1].id if known else request.previous_id
+            validator = await self._validators.check(session, news[0].seq - 1, previous_id, news)
             for child in () if session.copy else session.children:  # It is taken by force.
                 with suppress(TenureError):
                     await self._log.amend(child.session_id, project, _interruption)
@@ -69,6 +74,7 @@ class Replayer:
                 after = await self._split(session, news, response)
             if after:
                 fault_point("after_replay")
+                self._validators.keep(session.id, validator)
                 response.last_seq = after.last_seq
                 return response
 

@@ -12,6 +12,7 @@ from tenure.store.links import Links
 from tenure.store.tokens import Caller, Role
 from tenure.sync.followers import Followers
 from tenure.sync.mover import Move
+from tenure.sync.outcomes import logged
 from tenure.sync.sides import Here, Peer
 
 # A call that is not named here needs a client's token.
@@ -53,30 +54,34 @@ class SyncService:
     async def steal(
         self, request: pb.StealRequest, caller: Caller
     ) -> AsyncGenerator[pb.StealResponse]:
-        if request.workspace != self._here.workspace:
-            raise bad_request(f"workspace must be this deployment's: {self._here.workspace}")
-        if not (request.peer or request.force):
-            raise bad_request("a steal needs a peer, unless it is forced")
-        move = Move(check_name("session_id", request.session_id), request.directory)
         async with AsyncExitStack() as stack:
+            outcome = stack.enter_context(logged("steal", request.session_id))
+            if request.workspace != self._here.workspace:
+                raise bad_request(f"workspace must be this deployment's: {self._here.workspace}")
+            if not (request.peer or request.force):
+                raise bad_request("a steal needs a peer, unless it is forced")
+            move = Move(check_name("session_id", request.session_id), request.directory)
             peer = None
             if request.peer:
                 peer = await stack.enter_async_context(aclosing(self._peer(request.peer, caller)))
             reports = move.reports(move.steal(peer, self._of(caller), force=request.force))
             async for progress in await stack.enter_async_context(aclosing(reports)):
+                outcome.see(progress)
                 yield pb.StealResponse(progress=progress)
 
     async def push(
         self, request: pb.PushRequest, caller: Caller
     ) -> AsyncGenerator[pb.PushResponse]:
-        await self._here.log.sessions.head(request.session_id, caller.project)
-        move = Move(request.session_id, request.directory)
-        async with (
-            aclosing(self._peer(request.peer, caller)) as peer,
-            aclosing(move.reports(move.run(self._of(caller), peer))) as reports,
-        ):
-            async for progress in reports:
-                yield pb.PushResponse(progress=progress)
+        with logged("push", request.session_id) as outcome:
+            await self._here.log.sessions.head(request.session_id, caller.project)
+            move = Move(request.session_id, request.directory)
+            async with (
+                aclosing(self._peer(request.peer, caller)) as peer,
+                aclosing(move.reports(move.run(self._of(caller), peer))) as reports,
+            ):
+                async for progress in reports:
+                    outcome.see(progress)
+                    yield pb.PushResponse(progress=progress)
 
     def history(
         self, request: pb.HistoryRequest, caller: Caller
@@ -84,11 +89,16 @@ class SyncService:
         return self._of(caller).history(request)
 
     async def replay(self, request: pb.ReplayRequest, caller: Caller) -> pb.ReplayResponse:
-        if request.relayed:
-            request.owner = caller.workspace
-        elif caller.role is Role.PEER:
-            _check_own(request.owner, caller)
-        return await self._of(caller).replay(request)
+        with logged("replay", request.events[0].session_id if request.events else "") as outcome:
+            if request.relayed:
+                request.owner = caller.workspace
+            elif caller.role is Role.PEER:
+                _check_own(request.owner, caller)
+            response = await self._of(caller).replay(request)
+            outcome.text = f"done, the log ends at event {response.last_seq}"
+            if response.fork_id:
+                outcome.text += f", and what it had here is kept as {response.fork_id}"
+            return response
 
     async def stage_content(
         self, request: pb.StageContentRequest, caller: Caller
