@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from tenure import v1 as pb
 from tenure.core import commands, notes
 from tenure.core.calls import call_failed
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, session_moved
 from tenure.core.family import unpark
 from tenure.core.history import History
 from tenure.core.ids import NAME, new_id
-from tenure.core.summary import STOPPED
+from tenure.core.summary import STOPPED, birth_of
 from tenure.core.validation import LAST_SECOND
 
 EVENT_ID = re.compile(r"[0-9a-f]{32}")
@@ -62,6 +62,24 @@ def check_owner(session: pb.Session, events: Sequence[pb.Event], request: pb.Rep
         holder = event.session_moved.workspace or holder
 
 
+def obstacle_to_adoption(copy: pb.Session, last: pb.Event, workspace: str) -> TenureError | None:
+    """Why the copy, whose log ends with `last`, may run in this workspace only by force.
+
+    A hand-over names the one copy that it is for. The old owner's log ends with it for good, so
+    without that name, every new copy of that log would take it as leave to run.
+    """
+    move = last.session_moved
+    if move.workspace != workspace or move.forced:
+        return session_moved(copy)
+    if move.copy_id in (0, birth_of(copy)):
+        return None
+    message = (
+        f"session {copy.id} was handed to another copy than this one, which may have run it since "
+        "or passed it on; steal it from where it is now or, if it is gone, with --force"
+    )
+    return TenureError(pb.ERROR_REASON_SESSION_MOVED, message)
+
+
 def arrival(
     session: pb.Session, history: History, granted: pb.SessionArrived, seized_by: str = ""
 ) -> list[pb.Event]:
@@ -100,12 +118,13 @@ def settings_of(session: pb.Session, directory: str = "") -> pb.SessionArrived:
     )
 
 
-def moved(workspace: str, *, forced: bool = False) -> pb.Event:
-    return pb.Event(session_moved=pb.SessionMoved(workspace=workspace, forced=forced))
+def moved(workspace: str, copy_id: int = 0, *, forced: bool = False) -> pb.Event:
+    move = pb.SessionMoved(workspace=workspace, copy_id=copy_id, forced=forced)
+    return pb.Event(session_moved=move)
 
 
-def move_requested(workspace: str) -> pb.Event:
-    return pb.Event(move_requested=pb.MoveRequested(workspace=workspace))
+def move_requested(workspace: str, copy_id: int = 0) -> pb.Event:
+    return pb.Event(move_requested=pb.MoveRequested(workspace=workspace, copy_id=copy_id))
 
 
 def gap(session_id: str, expected: int, given: int) -> TenureError:

@@ -12,8 +12,7 @@ from tenure import v1 as pb
 from tenure.core import notes
 from tenure.core.calls import Situation, call_failed, schedule
 from tenure.core.history import History, is_spoken
-from tenure.core.ids import new_id
-from tenure.core.moves import moved
+from tenure.core.moves import moved, note
 from tenure.core.phases import Phase
 from tenure.core.summary import owes_work, park_event, status_event
 from tenure.core.usage import exhaustion
@@ -71,7 +70,8 @@ def next_step(session: pb.Session, history: History, situation: Situation) -> St
         return Wait(pb.PHASE_CANCELLING) if situation.running else clean_up(session, history)
     step = _going_on(session, history, situation)
     if session.move_to and not (situation.running or isinstance(step, Work)):
-        return Leave([*(step.events if isinstance(step, Leave) else ()), moved(session.move_to)])
+        handed_over = moved(session.move_to, session.move_to_copy_id)
+        return Leave([*(step.events if isinstance(step, Leave) else ()), handed_over])
     return step
 
 
@@ -140,9 +140,9 @@ def _take_over(history: History, recovery_input_id: str) -> Work | None:
     calls_left = len(history.open_calls) > sum(event.HasField("tool_ended") for event in events)
     if recovery_input_id not in ("", history.last_input.id):
         if history.in_turn:
-            events.append(_synthetic(notes.CALLS_CUT if history.open_calls else notes.ANSWER_CUT))
+            events.append(note(notes.CALLS_CUT if history.open_calls else notes.ANSWER_CUT))
         elif history.open_compaction:
-            events.append(_synthetic(notes.COMPACTION_CUT))
+            events.append(note(notes.COMPACTION_CUT))
         continuation = pb.Input(
             id=recovery_input_id,
             text=notes.CONTINUE,
@@ -212,9 +212,9 @@ def _ask(history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
     step = 1 if inputs else max(1, history.step + (retry is None))
     wrap_up = step >= max_steps
     if wrap_up and (inputs or step > history.step):
-        events.append(_synthetic(notes.STEP_LIMIT))
+        events.append(note(notes.STEP_LIMIT))
     elif not inputs and _model_spoke_last(history):
-        events.append(_synthetic(notes.GO_ON))
+        events.append(note(notes.GO_ON))
     traceparent = (inputs[-1] if inputs else history.last_input).traceparent
     texts = [each.text for each in inputs] + [event.synthetic_added.text for event in events]
     files = [file for each in inputs for file in each.files]
@@ -232,7 +232,3 @@ def _model_spoke_last(history: History) -> bool:
 
 def _promoted(promoted: pb.Input) -> pb.Event:
     return pb.Event(input_promoted=pb.InputPromoted(input_id=promoted.id))
-
-
-def _synthetic(text: str) -> pb.Event:
-    return pb.Event(synthetic_added=pb.SyntheticAdded(message_id=new_id("msg"), text=text))

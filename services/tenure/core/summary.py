@@ -58,15 +58,16 @@ def _apply(session: pb.Session, event: pb.Event, seq: int) -> None:
             _update(session, event.session_updated, seq)
         case "session_forked":
             session.forked_from, session.wake_pending = event.session_forked.source_id, False
-            session.workspace, session.move_to = event.session_forked.workspace, ""
+            session.workspace = event.session_forked.workspace
+            _plan_move(session, pb.MoveRequested())
             session.copy, session.split_seq = False, 0
             session.ClearField("children")
             session.parent.ClearField("session_id")  # The permissions of those above still hold.
         case "move_requested":
-            session.move_to = event.move_requested.workspace
+            _plan_move(session, event.move_requested)
         case "session_moved":
-            session.workspace, session.move_to = event.session_moved.workspace, ""
-            session.copy = True
+            session.workspace, session.copy = event.session_moved.workspace, True
+            _plan_move(session, pb.MoveRequested())
             session.split_seq = seq if event.session_moved.forced else session.split_seq
         case "session_arrived":
             _arrive(session, event.session_arrived, seq)
@@ -138,6 +139,10 @@ def _update(session: pb.Session, given: pb.SessionCreated | pb.SessionUpdated, s
     if given.HasField("client_tools"):
         session.client_tools[:] = [tool.name for tool in given.client_tools.tools]
         session.client_tools_seq = seq
+
+
+def _plan_move(session: pb.Session, request: pb.MoveRequested) -> None:
+    session.move_to, session.move_to_copy_id = request.workspace, request.copy_id
 
 
 def _arrive(session: pb.Session, arrived: pb.SessionArrived, seq: int) -> None:

@@ -31,8 +31,9 @@ class Custody:
         self._log, self._validators, self._workspace = log, validators, workspace
         self._welcome, self._background = welcome, background
 
-    async def hand_over(self, project: str, session_id: str, workspace: str) -> pb.Session:
+    async def hand_over(self, project: str, request: pb.HandOverRequest) -> pb.Session:
         """If an execution holds the session, that writes the move, when its turn ends."""
+        session_id, workspace, copy_id = request.session_id, request.workspace, request.copy_id
 
         async def decide(head: Head) -> Commit | None:
             session = head.session
@@ -44,8 +45,10 @@ class Custody:
                 message = f"session {session_id} cannot move while a subagent is at work"
                 raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
             if not head.lease:
-                return Commit(session, [moves.moved(workspace)], phase=pb.PHASE_SAFE)
-            return None if session.move_to else Commit(session, [moves.move_requested(workspace)])
+                return Commit(session, [moves.moved(workspace, copy_id)], phase=pb.PHASE_SAFE)
+            if session.move_to:
+                return None
+            return Commit(session, [moves.move_requested(workspace, copy_id)])
 
         try:
             while True:
@@ -74,11 +77,10 @@ class Custody:
             if request.validate_only:
                 return None
             history = await self._log.fold(session)
-            last = await self._log.events.page(session, session.last_seq - 1, items=1)
-            ours = any(e.session_moved == pb.SessionMoved(workspace=self._workspace) for e in last)
-            if not (ours or force):
-                raise session_moved(session)
-            events = moves.arrival(session, history, granted, "" if ours else self._workspace)
+            obstacle = moves.obstacle_to_adoption(session, history.last_event, self._workspace)
+            if obstacle and not force:
+                raise obstacle
+            events = moves.arrival(session, history, granted, self._workspace if obstacle else "")
             return Commit(session, events, phase=pb.PHASE_SAFE)
 
         head, after = await self._log.amend(request.session_id, project, decide, of_copies=True)

@@ -60,7 +60,8 @@ class Follower:
     async def _follow(self, peer: Side) -> None:
         """Returns when the stream is to be begun anew."""
         here, request = self._here, pb.HistoryRequest(own_only=True, follow=True)
-        await peer.locate("any")  # Before the costly part: the peer may be away for days.
+        # Before the costly part: the peer may be away for days.
+        self.link.workspace = (await peer.locate("any")).workspace
         await self._tell_of_splits(peer)
         async for tips in here.exchange.tips(here.project):
             request.known.update({tip.session_id: tip.last_seq for tip in tips})

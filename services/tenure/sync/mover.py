@@ -18,6 +18,7 @@ from tenure.rpc import is_transient
 from tenure.sync.sides import Here, Side, absorb
 
 REPORT_EVERY_S = 0.5
+CUT_SHORT = "it is unknown whether the session has moved, or runs at all: run the move again"
 
 
 class Move:
@@ -26,6 +27,7 @@ class Move:
         self._adoption = pb.AdoptRequest(session_id=session_id, directory=directory)
         self._progress = pb.MoveProgress(stage=pb.MOVE_STAGE_COPYING)
         self._changed = Bell()
+        self._hand_over_asked = False
 
     async def reports(
         self, work: Coroutine[None, None, pb.Session]
@@ -39,6 +41,9 @@ class Move:
         finally:
             moving.cancel()
             await asyncio.wait([moving])
+        error = moving.exception()
+        if self._hand_over_asked and isinstance(error, TenureError) and is_transient(error):
+            raise TenureError(error.reason, f"{error}; {CUT_SHORT}")
         self._progress.session.CopyFrom(moving.result())
         self._progress.stage = pb.MOVE_STAGE_DONE
         yield self._progress
@@ -58,14 +63,22 @@ class Move:
                 ours = (await here.locate(self._id)).session
                 if ours.split_seq and not ours.copy:
                     await here.tell_of_splits(ours, peer)
-                return await self.run(peer, here)
+                if landed := await self._bring(peer, here):
+                    return landed
+                force &= theirs.session.copy  # A peer that runs the session has handed it over.
         return await here.custody.adopt(here.project, self._adoption, force=force)
 
-    async def run(self, source: Side, target: Side) -> pb.Session:
+    async def push(self, here: Here, peer: Side) -> pb.Session:
+        return await self._bring(here, peer) or await peer.adopt(self._adoption)
+
+    async def _bring(self, source: Side, target: Side) -> pb.Session | None:
+        """Do all but the adoption. Returns the session if the target runs it already."""
         leaving, there = (await source.locate(self._id)).session, await target.locate(self._id)
         workspace, landed = there.workspace, there.session
         if landed.id and not landed.copy:
-            if leaving.id and not leaving.copy:
+            # Another move may have brought it over between those two looks.
+            leaving = (await source.locate(self._id)).session
+            if leaving.id and not leaving.copy and await self._still_runs(target, landed):
                 message = f"both deployments run a session {self._id!r} of their own"
                 raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
             return landed
@@ -80,19 +93,33 @@ class Move:
         trial.validate_only = True
         await target.adopt(trial)
         fault_point("before_hand_over")
+        there = await target.locate(self._id)
+        if not there.HasField("session"):
+            raise session_not_found(self._id)
         self._enter(pb.MOVE_STAGE_WAITING)
-        await source.hand_over(self._id, workspace)
+        self._hand_over_asked = True
+        await source.hand_over(
+            pb.HandOverRequest(session_id=self._id, workspace=workspace, copy_id=there.copy_id)
+        )
         fault_point("after_hand_over")
         self._enter(pb.MOVE_STAGE_COPYING)
         await self._copy(source, target)
         fault_point("before_adoption")
-        return await target.adopt(self._adoption)
+        return None
+
+    async def _still_runs(self, side: Side, seen: pb.Session) -> bool:
+        """Whether the side has had the session all the while since it was seen there."""
+        now = (await side.locate(self._id)).session
+        return not now.copy and now.arrival_seq == seen.arrival_seq
 
     async def _copy(self, source: Side, target: Side) -> None:
         held, leaving = [(await side.locate(self._id)).session for side in (target, source)]
         # From the last event that both have, so that another log with this id is noticed.
         known = {self._id: min(held.last_seq, leaving.last_seq) - 1} if held.id else {}
-        if held.last_seq > leaving.last_seq and held.copy and not leaving.split_seq:
+        # No copy is longer than the log that its owner runs. It may well be longer than another
+        # copy: a second move may have got in since this one began.
+        runs_there = not (leaving.copy or leaving.split_seq)
+        if held.copy and held.last_seq > leaving.last_seq and runs_there:
             raise diverged(self._id, leaving.last_seq + 1)
         async with aclosing(
             source.history(pb.HistoryRequest(session_ids=[self._id], known=known))

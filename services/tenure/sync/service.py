@@ -77,7 +77,7 @@ class SyncService:
             move = Move(request.session_id, request.directory)
             async with (
                 aclosing(self._peer(request.peer, caller)) as peer,
-                aclosing(move.reports(move.run(self._of(caller), peer))) as reports,
+                aclosing(move.reports(move.push(self._of(caller), peer))) as reports,
             ):
                 async for progress in reports:
                     outcome.see(progress)
@@ -111,8 +111,7 @@ class SyncService:
 
     async def hand_over(self, request: pb.HandOverRequest, caller: Caller) -> pb.HandOverResponse:
         _check_own(request.workspace, caller)
-        session = await self._of(caller).hand_over(request.session_id, request.workspace)
-        return pb.HandOverResponse(session=session)
+        return pb.HandOverResponse(session=await self._of(caller).hand_over(request))
 
     async def adopt(self, request: pb.AdoptRequest, caller: Caller) -> pb.AdoptResponse:
         return pb.AdoptResponse(session=await self._of(caller).adopt(request))

@@ -12,6 +12,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import SHA256, check_name
+from tenure.core.summary import birth_of
 from tenure.home import home
 from tenure.hosting.config import Config
 from tenure.hosting.network import dialling, is_loopback
@@ -36,7 +37,7 @@ class Side(Protocol):
     async def stage(self, pieces: Sequence[pb.ContentPiece]) -> None: ...
     async def replay(self, request: pb.ReplayRequest) -> pb.ReplayResponse: ...
     async def locate(self, session_id: str) -> pb.LocateResponse: ...
-    async def hand_over(self, session_id: str, workspace: str) -> pb.Session: ...
+    async def hand_over(self, request: pb.HandOverRequest) -> pb.Session: ...
     async def adopt(self, request: pb.AdoptRequest) -> pb.Session: ...
 
 
@@ -91,13 +92,14 @@ class Here:
 
     async def locate(self, session_id: str) -> pb.LocateResponse:
         head = await self.log.sessions.find(session_id)
-        ours = head and head.session.project == self.project
+        if head is None or head.session.project != self.project:
+            return pb.LocateResponse(workspace=self.workspace)
         return pb.LocateResponse(
-            workspace=self.workspace, session=head.session if head and ours else None
+            workspace=self.workspace, session=head.session, copy_id=birth_of(head.session)
         )
 
-    async def hand_over(self, session_id: str, workspace: str) -> pb.Session:
-        return await self.custody.hand_over(self.project, session_id, workspace)
+    async def hand_over(self, request: pb.HandOverRequest) -> pb.Session:
+        return await self.custody.hand_over(self.project, request)
 
     async def adopt(self, request: pb.AdoptRequest) -> pb.Session:
         return await self.custody.adopt(self.project, request)
@@ -146,8 +148,7 @@ class Peer:
             self._stub.Locate, pb.LocateRequest(session_id=session_id), LOCATE_S
         )
 
-    async def hand_over(self, session_id: str, workspace: str) -> pb.Session:
-        request = pb.HandOverRequest(session_id=session_id, workspace=workspace)
+    async def hand_over(self, request: pb.HandOverRequest) -> pb.Session:
         return (await self._call(self._stub.HandOver, request, None)).session
 
     async def adopt(self, request: pb.AdoptRequest) -> pb.Session:

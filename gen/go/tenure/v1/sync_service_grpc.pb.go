@@ -38,7 +38,7 @@ type SyncServiceClient interface {
 	// Waits for the session's turn to end, and gives its log to the workspace of the caller's peer
 	// token. A call that is cancelled before that leaves the session running.
 	HandOver(ctx context.Context, in *HandOverRequest, opts ...grpc.CallOption) (*HandOverResponse, error)
-	// Runs a copy whose last event gives it to this workspace. Needs a peer token.
+	// Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token.
 	Adopt(ctx context.Context, in *AdoptRequest, opts ...grpc.CallOption) (*AdoptResponse, error)
 }
 
@@ -243,7 +243,7 @@ type SyncServiceServer interface {
 	// Waits for the session's turn to end, and gives its log to the workspace of the caller's peer
 	// token. A call that is cancelled before that leaves the session running.
 	HandOver(context.Context, *HandOverRequest) (*HandOverResponse, error)
-	// Runs a copy whose last event gives it to this workspace. Needs a peer token.
+	// Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token.
 	Adopt(context.Context, *AdoptRequest) (*AdoptResponse, error)
 	mustEmbedUnimplementedSyncServiceServer()
 }

@@ -306,7 +306,7 @@ Global___ClientTools: _TypeAlias = ClientTools  # noqa: Y015
 @_typing.final
 class SessionForked(_message.Message):
     """The events before this one are copies of another session's. From here the two go their own ways:
-    usage starts at nothing, and the inbox is empty.
+    usage starts at nothing, the inbox is empty, and no consent that was given before holds.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -339,16 +339,20 @@ class MoveRequested(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    COPY_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Empty: the request is withdrawn."""
+    copy_id: _builtins.int
+    """For the `SessionMoved` that follows."""
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
+        copy_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,17 +366,23 @@ class SessionMoved(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     FORCED_FIELD_NUMBER: _builtins.int
+    COPY_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     forced: _builtins.bool
+    copy_id: _builtins.int
+    """The one copy that may go on from here without force, as `Locate` gave it. One that is made
+    later may be of a session that has run since. 0: any copy in that workspace.
+    """
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         forced: _builtins.bool = ...,
+        copy_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forced", b"forced", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "forced", b"forced", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -380,7 +390,9 @@ Global___SessionMoved: _TypeAlias = SessionMoved  # noqa: Y015
 
 @_typing.final
 class SessionArrived(_message.Message):
-    """The session is taken on with these settings. No consent that was given before it holds any more."""
+    """The session is taken on with these settings. No consent that was given before it holds any more,
+    and approvals that were open are asked for anew.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

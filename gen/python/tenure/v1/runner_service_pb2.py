@@ -27,7 +27,7 @@ from tenure.v1 import session_pb2 as tenure_dot_v1_dot_session__pb2
 from tenure.v1 import session_service_pb2 as tenure_dot_v1_dot_session__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etenure/v1/runner_service.proto\x12\ttenure.v1\x1a\x15tenure/v1/event.proto\x1a\x17tenure/v1/session.proto\x1a\x1ftenure/v1/session_service.proto\"\x86\x01\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x10\n\x08owner_id\x18\x04 \x01(\t\x12\x19\n\x11recovery_input_id\x18\x05 \x01(\t\x12\x12\n\nbackground\x18\x06 \x01(\x08\"2\n\x0bRunResponse\x12#\n\x07session\x18\x01 \x01(\x0b\x32\x12.tenure.v1.Session\"8\n\x0cRelayRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tenure.v1.WatchRequest\"8\n\rRelayResponse\x12\'\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x18.tenure.v1.WatchResponse\";\n\x0eWelcomeRequest\x12)\n\x06wanted\x18\x01 \x01(\x0b\x32\x19.tenure.v1.SessionArrived\"=\n\x0fWelcomeResponse\x12*\n\x07granted\x18\x01 \x01(\x0b\x32\x19.tenure.v1.SessionArrived2\xcc\x01\n\rRunnerService\x12\x34\n\x03Run\x12\x15.tenure.v1.RunRequest\x1a\x16.tenure.v1.RunResponse\x12>\n\x05Relay\x12\x17.tenure.v1.RelayRequest\x1a\x18.tenure.v1.RelayResponse(\x01\x30\x01\x12\x45\n\x07Welcome\x12\x19.tenure.v1.WelcomeRequest\x1a\x1a.tenure.v1.WelcomeResponse\"\x03\x90\x02\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etenure/v1/runner_service.proto\x12\ttenure.v1\x1a\x15tenure/v1/event.proto\x1a\x17tenure/v1/session.proto\x1a\x1ftenure/v1/session_service.proto\"\x86\x01\n\nRunRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x10\n\x08owner_id\x18\x04 \x01(\t\x12\x19\n\x11recovery_input_id\x18\x05 \x01(\t\x12\x12\n\nbackground\x18\x06 \x01(\x08\"2\n\x0bRunResponse\x12#\n\x07session\x18\x01 \x01(\x0b\x32\x12.tenure.v1.Session\"8\n\x0cRelayRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tenure.v1.WatchRequest\"8\n\rRelayResponse\x12\'\n\x05\x66rame\x18\x01 \x01(\x0b\x32\x18.tenure.v1.WatchResponse\"i\n\x0eWelcomeRequest\x12)\n\x06wanted\x18\x01 \x01(\x0b\x32\x19.tenure.v1.SessionArrived\x12,\n\x0c\x63lient_calls\x18\x02 \x03(\x0b\x32\x16.tenure.v1.PendingCall\"W\n\x0fWelcomeResponse\x12*\n\x07granted\x18\x01 \x01(\x0b\x32\x19.tenure.v1.SessionArrived\x12\x18\n\x10\x61llowed_call_ids\x18\x02 \x03(\t2\xcc\x01\n\rRunnerService\x12\x34\n\x03Run\x12\x15.tenure.v1.RunRequest\x1a\x16.tenure.v1.RunResponse\x12>\n\x05Relay\x12\x17.tenure.v1.RelayRequest\x1a\x18.tenure.v1.RelayResponse(\x01\x30\x01\x12\x45\n\x07Welcome\x12\x19.tenure.v1.WelcomeRequest\x1a\x1a.tenure.v1.WelcomeResponse\"\x03\x90\x02\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,9 +45,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELAYRESPONSE']._serialized_start=373
   _globals['_RELAYRESPONSE']._serialized_end=429
   _globals['_WELCOMEREQUEST']._serialized_start=431
-  _globals['_WELCOMEREQUEST']._serialized_end=490
-  _globals['_WELCOMERESPONSE']._serialized_start=492
-  _globals['_WELCOMERESPONSE']._serialized_end=553
-  _globals['_RUNNERSERVICE']._serialized_start=556
-  _globals['_RUNNERSERVICE']._serialized_end=760
+  _globals['_WELCOMEREQUEST']._serialized_end=536
+  _globals['_WELCOMERESPONSE']._serialized_start=538
+  _globals['_WELCOMERESPONSE']._serialized_end=625
+  _globals['_RUNNERSERVICE']._serialized_start=628
+  _globals['_RUNNERSERVICE']._serialized_end=832
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from tenure.v1 import event_pb2 as _event_pb2
 from tenure.v1 import session_pb2 as _session_pb2
 from tenure.v1 import session_service_pb2 as _session_service_pb2
@@ -126,18 +128,24 @@ class WelcomeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WANTED_FIELD_NUMBER: _builtins.int
+    CLIENT_CALLS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def wanted(self) -> _event_pb2.SessionArrived:
         """The settings that it would like."""
+
+    @_builtins.property
+    def client_calls(self) -> _containers.RepeatedCompositeFieldContainer[_session_pb2.PendingCall]:
+        """The calls that it has handed to clients, and that have no result yet."""
 
     def __init__(
         self,
         *,
         wanted: _event_pb2.SessionArrived | None = ...,
+        client_calls: _abc.Iterable[_session_pb2.PendingCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_calls", b"client_calls", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,18 +156,24 @@ class WelcomeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GRANTED_FIELD_NUMBER: _builtins.int
+    ALLOWED_CALL_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def granted(self) -> _event_pb2.SessionArrived:
         """A model or an agent that the config lacks gives way to the default."""
+
+    @_builtins.property
+    def allowed_call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `client_calls` that the rules here allow without asking."""
 
     def __init__(
         self,
         *,
         granted: _event_pb2.SessionArrived | None = ...,
+        allowed_call_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_call_ids", b"allowed_call_ids", "granted", b"granted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

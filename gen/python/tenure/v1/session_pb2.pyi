@@ -127,6 +127,8 @@ class Session(_message.Message):
     SPLIT_SEQ_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     COPIED_FROM_FIELD_NUMBER: _builtins.int
+    MOVE_TO_COPY_ID_FIELD_NUMBER: _builtins.int
+    UNFOLLOWED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -175,6 +177,12 @@ class Session(_message.Message):
     """That of its latest input."""
     copied_from: _builtins.str
     """The peer that last sent events to this copy unasked."""
+    move_to_copy_id: _builtins.int
+    """With `move_to`: the copy there that it will be handed to."""
+    unfollowed: _builtins.bool
+    """It is a copy that nothing keeps up to date, so all else here may be long out of date: its owner
+    is not followed, or has been silent for 30 s. Only `GetSession` and `ListSessions` set this.
+    """
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
         """Set while failed or retrying."""
@@ -260,10 +268,12 @@ class Session(_message.Message):
         split_seq: _builtins.int = ...,
         traceparent: _builtins.str = ...,
         copied_from: _builtins.str = ...,
+        move_to_copy_id: _builtins.int = ...,
+        unfollowed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "compaction", b"compaction", "create_time", b"create_time", "error", b"error", "parent", b"parent", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copied_from", b"copied_from", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "traceparent", b"traceparent", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copied_from", b"copied_from", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "move_to_copy_id", b"move_to_copy_id", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "traceparent", b"traceparent", "unfollowed", b"unfollowed", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -202,10 +202,13 @@ class Link(_message.Message):
     HEARD_TIME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
     peer: _builtins.str
     state: Global___LinkState.ValueType
     events_behind: _builtins.int
     """Events that the peer had yet to send when it was last heard."""
+    workspace: _builtins.str
+    """The peer's; empty until it has answered."""
     @_builtins.property
     def lag(self) -> _duration_pb2.Duration:
         """How old the last events were when they were stored here; 0 once there has been nothing new for
@@ -232,10 +235,11 @@ class Link(_message.Message):
         heard_time: _timestamp_pb2.Timestamp | None = ...,
         error: _error_pb2.Failure | None = ...,
         problems: _abc.Iterable[Global___Problem] | None = ...,
+        workspace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "heard_time", b"heard_time", "lag", b"lag"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "events_behind", b"events_behind", "heard_time", b"heard_time", "lag", b"lag", "peer", b"peer", "problems", b"problems", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "events_behind", b"events_behind", "heard_time", b"heard_time", "lag", b"lag", "peer", b"peer", "problems", b"problems", "state", b"state", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -684,8 +688,11 @@ class LocateResponse(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    COPY_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """This deployment's."""
+    copy_id: _builtins.int
+    """Tells this copy of the session from one that was deleted, and from any made later."""
     @_builtins.property
     def session(self) -> _session_pb2.Session:
         """Unset if it has none with this id."""
@@ -695,10 +702,11 @@ class LocateResponse(_message.Message):
         *,
         workspace: _builtins.str = ...,
         session: _session_pb2.Session | None = ...,
+        copy_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "session", b"session", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,17 +718,21 @@ class HandOverRequest(_message.Message):
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
+    COPY_ID_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     workspace: _builtins.str
+    copy_id: _builtins.int
+    """Of the copy that is to run it, as `Locate` gives it there."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         workspace: _builtins.str = ...,
+        copy_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -174,7 +174,7 @@ class SyncServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Adopt(self, request, context):
-        """Runs a copy whose last event gives it to this workspace. Needs a peer token.
+        """Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -60,7 +60,7 @@ class SyncServiceStub:
     token. A call that is cancelled before that leaves the session running.
     """
     Adopt: _grpc.UnaryUnaryMultiCallable[_sync_service_pb2.AdoptRequest, _sync_service_pb2.AdoptResponse]
-    """Runs a copy whose last event gives it to this workspace. Needs a peer token."""
+    """Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token."""
 
 @_typing.type_check_only
 class SyncServiceAsyncStub(SyncServiceStub):
@@ -94,7 +94,7 @@ class SyncServiceAsyncStub(SyncServiceStub):
     token. A call that is cancelled before that leaves the session running.
     """
     Adopt: _aio.UnaryUnaryMultiCallable[_sync_service_pb2.AdoptRequest, _sync_service_pb2.AdoptResponse]  # type: ignore[assignment]
-    """Runs a copy whose last event gives it to this workspace. Needs a peer token."""
+    """Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token."""
 
 class SyncServiceServicer(metaclass=_abc_1.ABCMeta):
     """Copies logs between deployments that share no database, and moves sessions between them.
@@ -191,6 +191,6 @@ class SyncServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sync_service_pb2.AdoptRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sync_service_pb2.AdoptResponse, _abc.Awaitable[_sync_service_pb2.AdoptResponse]]:
-        """Runs a copy whose last event gives it to this workspace. Needs a peer token."""
+        """Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token."""
 
 def add_SyncServiceServicer_to_server(servicer: SyncServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

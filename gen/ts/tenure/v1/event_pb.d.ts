@@ -350,7 +350,7 @@ export declare const ClientToolsSchema: GenMessage<ClientTools>;
 
 /**
  * The events before this one are copies of another session's. From here the two go their own ways:
- * usage starts at nothing, and the inbox is empty.
+ * usage starts at nothing, the inbox is empty, and no consent that was given before holds.
  *
  * @generated from message tenure.v1.SessionForked
  */
@@ -391,6 +391,13 @@ export declare type MoveRequested = Message<"tenure.v1.MoveRequested"> & {
    * @generated from field: string workspace = 1;
    */
   workspace: string;
+
+  /**
+   * For the `SessionMoved` that follows.
+   *
+   * @generated from field: int64 copy_id = 2;
+   */
+  copyId: bigint;
 };
 
 /**
@@ -414,6 +421,14 @@ export declare type SessionMoved = Message<"tenure.v1.SessionMoved"> & {
    * @generated from field: bool forced = 2;
    */
   forced: boolean;
+
+  /**
+   * The one copy that may go on from here without force, as `Locate` gave it. One that is made
+   * later may be of a session that has run since. 0: any copy in that workspace.
+   *
+   * @generated from field: int64 copy_id = 3;
+   */
+  copyId: bigint;
 };
 
 /**
@@ -423,7 +438,8 @@ export declare type SessionMoved = Message<"tenure.v1.SessionMoved"> & {
 export declare const SessionMovedSchema: GenMessage<SessionMoved>;
 
 /**
- * The session is taken on with these settings. No consent that was given before it holds any more.
+ * The session is taken on with these settings. No consent that was given before it holds any more,
+ * and approvals that were open are asked for anew.
  *
  * @generated from message tenure.v1.SessionArrived
  */

@@ -4,7 +4,7 @@
 
 import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
 import type { Message } from "@bufbuild/protobuf";
-import type { Session } from "./session_pb.js";
+import type { PendingCall, Session } from "./session_pb.js";
 import type { WatchRequest, WatchResponse } from "./session_service_pb.js";
 import type { SessionArrived } from "./event_pb.js";
 
@@ -123,6 +123,13 @@ export declare type WelcomeRequest = Message<"tenure.v1.WelcomeRequest"> & {
    * @generated from field: tenure.v1.SessionArrived wanted = 1;
    */
   wanted?: SessionArrived | undefined;
+
+  /**
+   * The calls that it has handed to clients, and that have no result yet.
+   *
+   * @generated from field: repeated tenure.v1.PendingCall client_calls = 2;
+   */
+  clientCalls: PendingCall[];
 };
 
 /**
@@ -141,6 +148,13 @@ export declare type WelcomeResponse = Message<"tenure.v1.WelcomeResponse"> & {
    * @generated from field: tenure.v1.SessionArrived granted = 1;
    */
   granted?: SessionArrived | undefined;
+
+  /**
+   * Those of `client_calls` that the rules here allow without asking.
+   *
+   * @generated from field: repeated string allowed_call_ids = 2;
+   */
+  allowedCallIds: string[];
 };
 
 /**

@@ -271,6 +271,21 @@ export declare type Session = Message<"tenure.v1.Session"> & {
    * @generated from field: string copied_from = 38;
    */
   copiedFrom: string;
+
+  /**
+   * With `move_to`: the copy there that it will be handed to.
+   *
+   * @generated from field: int64 move_to_copy_id = 39;
+   */
+  moveToCopyId: bigint;
+
+  /**
+   * It is a copy that nothing keeps up to date, so all else here may be long out of date: its owner
+   * is not followed, or has been silent for 30 s. Only `GetSession` and `ListSessions` set this.
+   *
+   * @generated from field: bool unfollowed = 40;
+   */
+  unfollowed: boolean;
 };
 
 /**

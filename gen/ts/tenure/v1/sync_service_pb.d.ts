@@ -166,6 +166,13 @@ export declare type Link = Message<"tenure.v1.Link"> & {
    * @generated from field: repeated tenure.v1.Problem problems = 7;
    */
   problems: Problem[];
+
+  /**
+   * The peer's; empty until it has answered.
+   *
+   * @generated from field: string workspace = 8;
+   */
+  workspace: string;
 };
 
 /**
@@ -614,6 +621,13 @@ export declare type LocateResponse = Message<"tenure.v1.LocateResponse"> & {
    * @generated from field: tenure.v1.Session session = 2;
    */
   session?: Session | undefined;
+
+  /**
+   * Tells this copy of the session from one that was deleted, and from any made later.
+   *
+   * @generated from field: int64 copy_id = 3;
+   */
+  copyId: bigint;
 };
 
 /**
@@ -635,6 +649,13 @@ export declare type HandOverRequest = Message<"tenure.v1.HandOverRequest"> & {
    * @generated from field: string workspace = 2;
    */
   workspace: string;
+
+  /**
+   * Of the copy that is to run it, as `Locate` gives it there.
+   *
+   * @generated from field: int64 copy_id = 3;
+   */
+  copyId: bigint;
 };
 
 /**
@@ -883,7 +904,7 @@ export declare const SyncService: GenService<{
     output: typeof HandOverResponseSchema;
   },
   /**
-   * Runs a copy whose last event gives it to this workspace. Needs a peer token.
+   * Runs a copy whose last event gives it to this workspace, and to this copy. Needs a peer token.
    *
    * @generated from rpc tenure.v1.SyncService.Adopt
    */
