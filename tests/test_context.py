@@ -20,7 +20,7 @@ async def system_of_next_turn(chat):
 
 def make_unreadable(path):
     path.unlink(missing_ok=True)
-    path.write_bytes(b"\xff\xfe")
+    path.write_bytes(bytes(100))
 
 
 def assert_each_extends_the_last(requests):
@@ -62,7 +62,7 @@ async def test_initialized_once_from_all_five_sources(new_cluster, model, direct
         f"Today is {date.today().year}",
         "Root rules.\nSecond line.",
         "App rules.",
-        "- odd: \n- release: Cut a release\n- tidy: Tidy up",
+        "- odd: not: yaml\n- release: Cut a release\n- tidy: Tidy up",
         f"- manual: {tmp_path}/manual",
     ]
     assert sorted(expected, key=system.index) == expected

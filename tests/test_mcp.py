@@ -85,13 +85,15 @@ async def test_a_server_over_http_may_come_late_freeze_and_go_away(new_cluster, 
         chat = await Chat.create(client, model, directory)
         assert "The call was not made" in (await chat.call(ADD))[0]
         [system] = chat.requests[0].texts("system")
-        assert "The MCP server silent cannot be reached" in system
+        assert "the MCP server silent: it cannot be reached" in system
         assert "there is no program no-such-server" in system
 
         with subprocess.Popen([*SERVER, port], stderr=subprocess.DEVNULL) as server:
             try:
                 await eventually(listens)
                 assert await chat.call(ADD, Call("local__authorization")) == ["3", "Bearer a-token"]
+                await chat.call(Call("local__large_picture", size=900_000))
+                assert len(chat.requests[-1].files[0][1]) == 900_000
                 server.send_signal(signal.SIGSTOP)
                 for _ in range(2):
                     assert (await chat.call(ADD))[0].startswith("Error: ")

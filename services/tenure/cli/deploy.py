@@ -58,6 +58,8 @@ def _address(name: str, port: int, text: str) -> Callable[[Command], Command]:
     type=click.Path(exists=True, file_okay=False),
     help="Take sessions under this folder, unless runner.roots is set. Default: here.",
 )
+# The local stack passes this: its runners serve one person, in any directory of their machine.
+@click.option("--local", is_flag=True, hidden=True)
 def serve(
     roles: tuple[str, ...],
     listen: str,
@@ -67,10 +69,11 @@ def serve(
     advertise: str,
     probes: str,
     roots: tuple[str, ...],
+    local: bool,
 ) -> None:
     """Run services in the foreground. Each prints a line of JSON when it is ready."""
     arguments: dict[str, tuple[object, ...]] = {
-        "runner": (listen, advertise, ownership, compaction, roots or ["."]),
+        "runner": (listen, advertise, ownership, compaction, roots or ["."], local),
         "ownership": (ownership,),
         "compaction": (compaction,),
         "sync": (sync,),

@@ -21,6 +21,7 @@ class Transcript:
         """With `whole`, also the prompts and the statuses, for someone who did not cause them."""
         self._as_json, self._whole = as_json, whole
         self._calls: dict[str, pb.ToolCall] = {}
+        self._omissions_shown: set[str] = set()
         self._text_open = self._reasoning_open = False  # A line is not yet ended.
 
     def show(self, update: pb.Update) -> None:
@@ -70,6 +71,8 @@ class Transcript:
             out_json(event)
             return
         match event.WhichOneof("body"):
+            case "turn_started":
+                self._show_omissions(event.turn_started.omissions)
             case "answer_ended":
                 self._end_reasoning()
                 self._end_text()
@@ -97,6 +100,12 @@ class Transcript:
                 self.show_approval(event.approval_requested.approval)
             case "status_changed" if self._is_news(event.status_changed):
                 self.note(describe_status(event.status_changed))
+
+    def _show_omissions(self, omissions: Iterable[pb.Omission]) -> None:
+        for text in (f"left out {each.subject}: {each.reason}" for each in omissions):
+            if text not in self._omissions_shown:
+                self._omissions_shown.add(text)
+                self.note(text, "yellow")
 
     def _is_news(self, change: pb.StatusChanged) -> bool:
         if change.status == pb.STATUS_RETRYING:  # A log needs to hear of it only once.

@@ -22,6 +22,7 @@ class Unreadable:
 
 
 # By name, in the order in which they are shown. A source with nothing to say is empty.
+# One that is absent is left as the model knows it, until the next epoch.
 Sources = Mapping[str, str | Unreadable]
 
 
@@ -47,7 +48,7 @@ def prepare_context(history: History, sources: Sources, latest_seq: int) -> pb.E
         return None
     update = pb.ContextUpdated(
         message_id=new_id("msg"),
-        text="\n\n".join(_describe(name, text) for name, text in told.items()),
+        text="\n\n".join(_describe(name, text, name in known) for name, text in told.items()),
         snapshot=_encode(known | {name: _digest(text) for name, text in told.items()}),
     )
     return pb.Event(context_updated=update)
@@ -62,7 +63,9 @@ def _start(sources: Mapping[str, str], baseline_seq: int) -> pb.Event:
     return pb.Event(context_started=pb.ContextStarted(epoch=epoch))
 
 
-def _describe(name: str, text: str) -> str:
+def _describe(name: str, text: str, was_told: bool) -> str:
+    if not was_told:
+        return text
     if not text:
         return f"What you were told of the {name} no longer holds: there are none now."
     return f"This replaces what you were told of the {name}:\n{text}"

@@ -62,6 +62,7 @@ class Execution:
         self._compactor = Compactor(runtime.compaction, lease)
         self._spans = ExecutionSpans(lease)
         self._turn: Turn | None = None
+        self._omissions: list[pb.Omission] = []  # Of the latest turn.
 
     @property
     def about(self) -> dict[str, str]:
@@ -88,7 +89,10 @@ class Execution:
             message = "the runner failed; its log has the details"
             await self._fail(pb.Failure(reason=pb.ERROR_REASON_INTERNAL, message=message))
         finally:
-            await self._workers.stop_and_wait()
+            try:
+                await self._workers.stop_and_wait()
+            finally:
+                self._runtime.premises.mcp.release(self)
             if self._turn:
                 self._turn.close()
             self._spans.end(self._journal.session)
@@ -148,7 +152,9 @@ class Execution:
     async def _equip(self) -> Kit:
         """Wait for MCP servers that are starting, unless the execution is about to end."""
         premises, journal = self._runtime.premises, self._journal
-        for server in premises.mcp.of(premises.config.current()):
+        config, directory = premises.config.current(), premises.directory_of(journal.session)
+        mcp = premises.mcp.acquire(self, config, directory)
+        for server in mcp.servers:
             if not server.tried.done():
                 server.tried.add_done_callback(self._bell.ring)
             while not (
@@ -158,14 +164,17 @@ class Execution:
             ):
                 await self._bell.wait()
                 await journal.catch_up()
-        return await patiently(lambda: premises.equip(journal.session))
+        return await patiently(lambda: premises.equip(journal.session, config, directory, mcp))
 
     async def _ask(self, ask: plan.Ask, kit: Kit) -> None:
         """Bring the system context up to date, then compact if need be, or else begin the turn."""
         session, history = self._journal.session, self._journal.history
         events, texts, epoch = ask.events, ask.texts, None
         latest_seq = session.last_seq + len(self._journal.uncommitted)
-        if change := prepare_context(history, kit.surroundings.observe(), latest_seq):
+        nested = history.instruction_folders
+        window = kit.agent.setup(session, history).budget.context if nested else 0
+        observed = await kit.surroundings.observe(kit.missing_tools, nested, window)
+        if change := prepare_context(history, observed.sources, latest_seq):
             events, texts = [change, *events], [change.context_updated.text, *texts]
             epoch = change.context_started.epoch if change.HasField("context_started") else None
         setup = kit.agent.setup(session, history, wrap_up=ask.wrap_up, epoch=epoch)
@@ -179,10 +188,13 @@ class Execution:
             return
 
         turn = Turn(self._runtime.hub, session, history, setup, ask)
+        if ask.step == 1 or observed.omissions != self._omissions:
+            turn.started.turn_started.omissions.extend(observed.omissions)
         if session.status != pb.STATUS_BUSY:
             events = [status_event(pb.STATUS_BUSY), *events]
         contents = [] if setup.hash == history.setup_hash else [setup.content]
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
+            self._omissions = observed.omissions
             self._turn, parent = turn, self._spans.begin_turn(session, history)
             builder, messages = self._requests.builder(setup.request, history), history.messages
             wanted = builder.wanted(messages)

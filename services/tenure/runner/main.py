@@ -23,6 +23,7 @@ from tenure.runner.dispatch import Dispatcher
 from tenure.runner.execution import Runtime
 from tenure.runner.executions import Executions
 from tenure.runner.families import Families
+from tenure.runner.file_cache import FileCache
 from tenure.runner.folds import Folds
 from tenure.runner.hub import Hub
 from tenure.runner.link import OwnershipLink
@@ -32,7 +33,7 @@ from tenure.runner.readings import Readings
 from tenure.runner.relays import Relays
 from tenure.runner.runner_service import RunnerService
 from tenure.runner.session_service import SessionService
-from tenure.runner.tools.mcp import McpServers
+from tenure.runner.tools.mcp_pool import McpPool
 from tenure.runner.watch import Sources
 from tenure.store.log import Log
 from tenure.store.tokens import Role, Tokens
@@ -49,6 +50,7 @@ async def serve_runner(
     ownership_address: str,
     compaction_address: str,
     default_roots: Sequence[str],
+    local: bool,
 ) -> None:
     config = host.config.current()
     owner_id, workspace = new_id("runner"), workspace_name(config)
@@ -83,8 +85,8 @@ async def serve_runner(
 
         log = Log(host.database, committed, lambda: executions.is_busy())
         relays = Relays(owner_id, hub, log.sessions, peers)
-        premises = Premises(host.config, workspace, roots, str(home()), log, McpServers(background))
-        premises.mcp.of(config)
+        mcp = McpPool(background, config, per_directory=local)
+        premises = Premises(host.config, workspace, roots, str(home()), log, mcp, FileCache())
         compaction = CompactionClient(to_compaction, credentials, background)
         folds = Folds(log, workspace, background)
         runtime = Runtime(log, providers, link, hub, folds, premises, compaction)

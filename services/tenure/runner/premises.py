@@ -1,5 +1,7 @@
 """What a runner puts at a session's disposal."""
 
+import asyncio
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,14 +10,16 @@ from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.permissions import Permissions
 from tenure.core.text import output_budget
-from tenure.hosting.config import DirectoryConfig
+from tenure.core.tool_sets import ToolSet, client_tools
+from tenure.hosting.config import Config, DirectoryConfig
 from tenure.hosting.config_files import ConfigFile, load_directory_config
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.runner.agent import Agent, lineage_of, model_name
 from tenure.runner.directories import check_directory, resolve_directory
+from tenure.runner.file_cache import FileCache, Watched
 from tenure.runner.sources import Surroundings
 from tenure.runner.tools.base import Library
-from tenure.runner.tools.mcp import McpServers
+from tenure.runner.tools.mcp_pool import McpPool, SessionServers
 from tenure.runner.tools.offer import Offer
 from tenure.runner.tools.snapshots import Snapshots
 from tenure.runner.tools.toolbox import Toolbox
@@ -30,6 +34,7 @@ class Kit:
     agent: Agent
     surroundings: Surroundings
     tools: Toolbox
+    missing_tools: Sequence[pb.Omission]
 
 
 def basis_of(session: pb.Session) -> tuple[str, int]:
@@ -43,14 +48,16 @@ class Premises:
     roots: Sequence[str]
     home: str
     log: Log
-    mcp: McpServers
+    mcp: McpPool
+    files: FileCache
 
-    async def equip(self, session: pb.Session) -> Kit:
-        config = self.config.current()
-        directory = resolve_directory(session.directory, self.roots)
-        servers = self.mcp.of(config)
-        troubles = [server.trouble for server in servers if not server.tools]
-        surroundings = Surroundings(directory, self.roots, self.home, config.context, troubles)
+    def directory_of(self, session: pb.Session) -> str:
+        return resolve_directory(session.directory, self.roots)
+
+    async def equip(
+        self, session: pb.Session, config: Config, directory: str, servers: SessionServers
+    ) -> Kit:
+        surroundings = Surroundings(directory, self.roots, self.home, config.context, self.files)
         lineage = lineage_of(config, session)
         permissions = Permissions(directory, self.home, surroundings.readable, lineage)
         offer = Offer(permissions, config.agents, servers, await self._client_tools(session))
@@ -58,18 +65,23 @@ class Premises:
             offer,
             permissions,
             config.key_variables,
-            Library(session, self.log, surroundings.skills),
+            Library(session, self.log, surroundings.skills),  # type: ignore[arg-type]
             Snapshots(directory, self.home) if config.snapshots else None,
+            surroundings,
         )
-        agent = Agent(config, load_directory_config(directory), session, offer.definitions)
-        return Kit(basis_of(session), agent, surroundings, tools)
+        local = await self.files.get(_read_directory_config, f"{directory}/tenure.toml")
+        agent = Agent(config, local or DirectoryConfig(), session, offer.definitions)
+        return Kit(basis_of(session), agent, surroundings, tools, offer.omissions)
 
     async def agent_of(self, session: pb.Session) -> Agent:
         """For any session, also one whose directory only another workspace sees."""
+        config = self.config.current()
         if session.workspace == self.workspace:
-            return (await self.equip(session)).agent
-        config, anywhere = self.config.current(), Permissions("/", self.home)
-        offer = Offer(anywhere, config.agents, (), await self._client_tools(session))
+            directory = self.directory_of(session)
+            servers = self.mcp.running(config, directory)
+            return (await self.equip(session, config, directory, servers)).agent
+        anywhere = Permissions("/", self.home)
+        offer = Offer(anywhere, config.agents, SessionServers(), await self._client_tools(session))
         return Agent(config, DirectoryConfig(), session, offer.definitions)
 
     def welcome(self, wanted: pb.SessionArrived) -> pb.SessionArrived:
@@ -94,11 +106,16 @@ class Premises:
     def output_bytes(self, session: pb.Session) -> int:
         return output_budget(self.window_of(session))
 
-    async def _client_tools(self, session: pb.Session) -> Sequence[pb.ToolDefinition]:
+    async def _client_tools(self, session: pb.Session) -> ToolSet:
         if not session.client_tools:
-            return ()
+            return ToolSet()
         events = await self.log.events.page(session, session.client_tools_seq - 1, items=1)
         declared = [
             event.session_updated if event.seq else event.session_created for event in events
         ]
-        return [tool for each in declared for tool in each.client_tools.tools]
+        tools = [tool for each in declared for tool in each.client_tools.tools]
+        return await asyncio.to_thread(client_tools, tools)  # A schema may be large.
+
+
+def _read_directory_config(path: str, _watched: Watched) -> DirectoryConfig:
+    return load_directory_config(os.path.dirname(path))

@@ -1,29 +1,47 @@
 """The sources of the system context, as they are on disk now."""
 
+import itertools
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import date
-from functools import lru_cache
+from typing import NamedTuple
 
-import yaml
-
+from tenure import v1 as pb
 from tenure.core import limits
-from tenure.core.epochs import Sources, Unreadable
-from tenure.core.permissions import is_secret, is_within
-from tenure.core.text import one_line, well_formed
+from tenure.core.epochs import Unreadable
+from tenure.core.history import INSTRUCTION_FOLDERS
+from tenure.core.omissions import bounded, omission
+from tenure.core.permissions import is_within
+from tenure.core.skills import Skill
+from tenure.core.text import well_formed
 from tenure.hosting.config import ContextConfig
-from tenure.runner.tools.base import Skill, ToolError, open_regular
+from tenure.runner.context_files import read_skills, read_text
+from tenure.runner.file_cache import FileCache
 
-SKILLS_FOLDER = ".agents/skills"
-FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
-FRONT_MATTER_CHARACTERS = 8192
+# A folder's instructions are in the first of these that it has.
+INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
+# Of skills with one name, the one in the later folder counts.
+SKILL_FOLDERS = (".claude/skills", ".agents/skills")
+# What is below these is a dependency, a skill or the like, and gives the project no instructions.
+SKIPPED_FOLDERS = frozenset({".git", ".agents", ".claude", "node_modules", "site-packages"})
+# How much of a command is searched for paths.
+COMMAND_WORD = re.compile(r"""[^\s"'`;&|<>()=:\0]+""")
+COMMAND_CHARACTERS = 4096
+COMMAND_WORDS = 32
 
 
-class SourceError(Exception):
-    """A file exists, and cannot or may not be read."""
+class Instructions(NamedTuple):
+    path: str = ""
+    text: str | Unreadable = ""
+
+
+@dataclass(frozen=True)
+class Observation:
+    sources: dict[str, str | Unreadable]
+    omissions: list[pb.Omission]
 
 
 class Surroundings:
@@ -33,109 +51,147 @@ class Surroundings:
         roots: Sequence[str],
         home: str,
         config: ContextConfig,
-        troubles: Sequence[str],
+        files: FileCache,
     ) -> None:
-        self._troubles = [f"- {trouble}" for trouble in troubles if trouble]
-        self._home = home
+        self._directory, self._home, self._files = directory, home, files
         self._folders = _from_project_root(directory, roots)
+        self._root = self._folders[0]
         self._environment = f"Working directory: {directory}\nPlatform: {platform.system()}"
         self._references = {name: _resolved(path) for name, path in config.references.items()}
         # Each with the folder that its links must stay in. Later ones override earlier ones.
         self._skill_folders = [(folder, "/") for folder in map(_resolved, config.skills)]
-        self._skill_folders += [(f"{f}/{SKILLS_FOLDER}", self._folders[0]) for f in self._folders]
+        self._skill_folders += [
+            (f"{folder}/{name}", self._root) for folder in self._folders for name in SKILL_FOLDERS
+        ]
 
     @property
     def readable(self) -> tuple[str, ...]:
         """The folders beyond the directory that the model is pointed to."""
         return (*self._references.values(), *(folder for folder, _ in self._skill_folders))
 
-    def observe(self) -> Sources:
+    async def observe(
+        self, missing_tools: Sequence[pb.Omission], nested: Sequence[str], window: int
+    ) -> Observation:
+        """`nested` are `History.instruction_folders`. `window` is in tokens, or 0 if unknown."""
         sources: dict[str, str | Unreadable] = {
             "environment": self._environment,
             "date": f"Today is {date.today()}.",
         }
-        for name, describe in (("instructions", self._instructions), ("skills", self._skill_list)):
-            try:
-                sources[name] = describe()
-            except SourceError as error:
-                sources[name] = Unreadable(well_formed(str(error)))
-        lines = [f"- {name}: {path}" for name, path in self._references.items()]
-        sources["reference directories"] = _listing("Other directories that you may read:", lines)
-        sources["missing tools"] = _listing("Tools that you lack for now:", self._troubles)
-        return sources
-
-    def skills(self) -> dict[str, Skill]:
-        return {
-            skill.name: skill for each in self._skill_folders for skill in self._skills_in(*each)
-        }
-
-    def _instructions(self) -> str:
-        paths = [f"{folder}/AGENTS.md" for folder in self._folders]
-        texts = [(path, self._read(path, self._folders[0])) for path in paths]
-        return "\n\n".join(f"Instructions from {path}:\n{text}" for path, text in texts if text)
-
-    def _skill_list(self) -> str:
-        lines = [f"- {name}: {skill.description}" for name, skill in sorted(self.skills().items())]
-        return _listing(
-            "Skills that the skill tool loads. Load one before a task that it fits:", lines
+        omissions = list(missing_tools)
+        sources["instructions"] = await self._instructions(omissions)
+        if nested:
+            sources |= await self._nested_instructions(nested, window, omissions)
+        skills = sorted((await self._skills(omissions)).items())
+        sources["skills"] = _listing(
+            "Skills that the skill tool loads. Load one before a task that it fits:",
+            [(name, skill.description) for name, skill in skills],
         )
+        sources["reference directories"] = _listing(
+            "Other directories that you may read:", self._references.items()
+        )
+        sources["missing tools"] = _listing(
+            "Tools that you lack for now:",
+            [(each.subject, each.reason) for each in bounded(missing_tools)],
+        )
+        return Observation(sources, bounded(omissions))
 
-    def _skills_in(self, folder: str, boundary: str) -> Iterator[Skill]:
-        try:
-            names = sorted(os.listdir(folder))
-        except (FileNotFoundError, NotADirectoryError):
+    async def skills(self) -> dict[str, Skill]:
+        return await self._skills([])
+
+    def instruction_folders(
+        self, paths: Iterable[str], is_hidden: Callable[[str], bool]
+    ) -> list[str]:
+        """The folders on the way to these paths that have instructions of their own.
+
+        Not those whose instructions are always shown, or that permission rules keep from the model.
+        """
+        folders = dict.fromkeys(folder for path in paths for folder in self._folders_down_to(path))
+        found = []
+        for folder in folders:
+            files = (f"{folder}/{name}" for name in INSTRUCTION_FILES)
+            present = list(filter(os.path.lexists, files))
+            if present and not any(map(is_hidden, [*present, *map(os.path.realpath, present)])):
+                found.append(folder)
+        return found[-INSTRUCTION_FOLDERS:]
+
+    def _folders_down_to(self, path: str) -> Iterator[str]:
+        path = os.path.normpath(os.path.join(self._directory, path))
+        if not is_within(path, self._root) or path != well_formed(path):
             return
-        except OSError as error:
-            raise SourceError(f"{folder} cannot be listed: {error.strerror}") from None
-        for name in names:
-            if text := self._read(f"{folder}/{name}/SKILL.md", boundary):
-                yield _skill(well_formed(f"{folder}/{name}"), text)
+        folder = self._root
+        for name in path.removeprefix(self._root).strip("/").split("/"):
+            folder = os.path.normpath(os.path.join(folder, name))
+            if folder in self._folders:
+                continue
+            if name in SKIPPED_FOLDERS or not os.path.isdir(folder) or os.path.islink(folder):
+                return
+            yield folder
 
-    def _read(self, path: str, boundary: str) -> str:
-        """Empty if there is no such file. One that has not changed costs only a `stat`."""
-        try:
-            status = os.stat(path)
-            version = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-            return _read_version(path, boundary, self._home, version)
-        except (FileNotFoundError, NotADirectoryError):
-            return ""
-        except OSError as error:
-            raise SourceError(f"{path} cannot be read: {error.strerror}") from None
-        except ToolError as error:
-            raise SourceError(f"{path} cannot be read: it is not a regular file") from error
+    async def _instructions(self, omissions: list[pb.Omission]) -> str | Unreadable:
+        """From the project's root down. Only an unreadable `AGENTS.md` holds the session up."""
+        texts = []
+        for folder in self._folders:
+            path, text = await self._instructions_in(folder)
+            if isinstance(text, Unreadable):
+                omissions.append(omission(path, f"it {text.why}"))
+                if path.endswith("/AGENTS.md") and os.path.exists(path):
+                    return Unreadable(f"{path} {text.why}")
+            elif text:
+                texts.append(f"Instructions from {path}:\n{text}")
+        return "\n\n".join(texts)
+
+    async def _nested_instructions(
+        self, folders: Sequence[str], window: int, omissions: list[pb.Omission]
+    ) -> dict[str, str]:
+        """Each is a source of its own, so that the model is told of each once.
+
+        No compaction shortens the system context, so together they get about a quarter of the
+        window. The folders that were worked in last come first.
+        """
+        limit = room = min(window or limits.INSTRUCTION_BYTES, limits.INSTRUCTION_BYTES)
+        sources = {}
+        for folder in reversed(folders):
+            # A log may come from another directory, or from another deployment.
+            if folder in self._folders or not is_within(folder, self._root) or "\0" in folder:
+                continue
+            path, text = await self._instructions_in(folder)
+            if isinstance(text, Unreadable):
+                omissions.append(omission(path, f"it {text.why}"))
+                continue
+            if len(text) > limit:
+                omissions.append(omission(path, "it is too long for this model's window"))
+                text = "They are too long to show here. Read the parts that you need."
+            if len(text) <= room:
+                room -= len(text)
+                heading = f"Instructions from {path}, for the files in that folder:\n"
+                sources[f"instructions for {folder}"] = text and heading + text
+        return dict(sorted(sources.items()))
+
+    async def _instructions_in(self, folder: str) -> Instructions:
+        for name in INSTRUCTION_FILES:
+            path = f"{folder}/{name}"
+            if text := await self._files.get(read_text, path, self._root, self._home):
+                return Instructions(path, text)
+        return Instructions()
+
+    async def _skills(self, omissions: list[pb.Omission]) -> dict[str, Skill]:
+        skills: dict[str, Skill] = {}
+        for folder, boundary in self._skill_folders:
+            found = await self._files.get(read_skills, folder, boundary, self._home)
+            if found:
+                skills |= {skill.name: skill for skill in found.skills}
+                omissions += found.omissions
+        return skills
 
 
-@lru_cache(1024)
-def _read_version(path: str, boundary: str, home: str, _version: object) -> str:
-    resolved = os.path.realpath(path)
-    if not is_within(resolved, boundary) or is_within(resolved, home) or is_secret(resolved):
-        raise SourceError(f"{path} leads to {resolved}, which may not be read without asking")
-    with open_regular(resolved) as file:
-        data = file.read(limits.INSTRUCTION_BYTES + 1)
-    if len(data) > limits.INSTRUCTION_BYTES:
-        raise SourceError(f"{path} is over the limit of 256 KiB")
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").strip()
-    except UnicodeDecodeError:
-        raise SourceError(f"{path} is not UTF-8; save it in that encoding") from None
+def paths_in_command(command: str) -> list[str]:
+    """Its first words, any of which may be a path: `cd pkg`, `pytest pkg/tests`, `--dir=pkg`."""
+    words = dict.fromkeys(COMMAND_WORD.findall(command[:COMMAND_CHARACTERS]))
+    return list(itertools.islice(words, COMMAND_WORDS))
 
 
-@lru_cache(1024)
-def _skill(folder: str, text: str) -> Skill:
-    """A skill whose front matter is missing or malformed goes by its folder's name."""
-    name, description = os.path.basename(folder), ""
-    if match := FRONT_MATTER.match(text[:FRONT_MATTER_CHARACTERS]):
-        text = text[match.end() :].strip()
-        with suppress(yaml.YAMLError, AttributeError, RecursionError):
-            fields = yaml.load(match[1], yaml.BaseLoader)
-            given = {
-                key: well_formed(value) for key, value in fields.items() if isinstance(value, str)
-            }
-            name, description = given.get("name") or name, given.get("description", "")
-    return Skill(one_line(name, 64), one_line(description, 1024), folder, text)
-
-
-def _listing(heading: str, lines: list[str]) -> str:
+def _listing(heading: str, entries: Iterable[tuple[str, str]]) -> str:
+    lines = [f"- {name}: {text}" for name, text in entries]
     return "\n".join([heading, *lines]) if lines else ""
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
@@ -12,12 +12,14 @@ from tenure.core import limits
 from tenure.core.errors import bad_request
 from tenure.core.family import MAX_DEPTH
 from tenure.core.ids import TOOL_NAME
+from tenure.core.omissions import omitted_tools
 from tenure.core.permissions import Permissions
+from tenure.core.tool_sets import ToolSet, choose_tools
 from tenure.hosting.config import AgentConfig
 from tenure.llm.lowering import is_json_object
 from tenure.runner.tools.base import Tool
 from tenure.runner.tools.files import Edit, Read, Write
-from tenure.runner.tools.mcp import McpServer
+from tenure.runner.tools.mcp_pool import SessionServers
 from tenure.runner.tools.memory import LoadSkill, Recall
 from tenure.runner.tools.search import Glob, Grep
 from tenure.runner.tools.shell import Bash
@@ -69,18 +71,20 @@ class Offer:
         self,
         permissions: Permissions,
         agents: Mapping[str, AgentConfig],
-        servers: Sequence[McpServer],
-        client_tools: Sequence[pb.ToolDefinition],
+        mcp: SessionServers,
+        of_client: ToolSet,
     ) -> None:
-        self.agents, self.servers = list(agents), servers
-        self.of_client = {tool.name for tool in client_tools}
+        self.agents, self.servers = list(agents), mcp.servers
+        self.of_client = of_client.usable.keys()
         tools = _DEFINITIONS | {Task.tool_name: _task_for(agents)}
         if len(permissions.lineage) > MAX_DEPTH:
             del tools[Task.tool_name]
-        tools |= {tool.name: tool for server in servers for tool in server.tools}
-        tools |= {tool.name: tool for tool in client_tools}
-        self.names = list(tools)
-        self.definitions = [tool for name, tool in tools.items() if permissions.offers(name)]
+        self.names = list(tools)  # Of the built-in tools, whether or not the rules permit them.
+        built_in = {name: tool for name, tool in tools.items() if permissions.offers(name)}
+        of_servers = [server.tools for server in mcp.servers]
+        others, left_out = choose_tools(built_in, of_client, of_servers, permissions.offers)
+        self.definitions = [*built_in.values(), *others]
+        self.omissions = [*mcp.omissions(), *omitted_tools(left_out)]
 
 
 def _task_for(agents: Mapping[str, AgentConfig]) -> pb.ToolDefinition:
@@ -92,7 +96,7 @@ def _task_for(agents: Mapping[str, AgentConfig]) -> pb.ToolDefinition:
 
 
 def check_client_tools(declared: pb.ClientTools) -> None:
-    """Refuse what a provider would, and fill in a schema for a tool with no arguments."""
+    """Refuse what cannot be a tool, and fill in a schema for a tool with no arguments."""
     if len(declared.tools) > limits.CLIENT_TOOLS or declared.ByteSize() > limits.CLIENT_TOOL_BYTES:
         raise bad_request("client_tools is over the limit of 128 tools, and 256 KiB in all")
     taken = set(BUILT_IN)
@@ -107,6 +111,6 @@ def check_client_tools(declared: pb.ClientTools) -> None:
         tool.parameters = tool.parameters or '{"type": "object", "properties": {}}'
         if (
             not is_json_object(tool.parameters)
-            or json.loads(tool.parameters).get("type") != "object"
+            or json.loads(tool.parameters).get("type", "object") != "object"
         ):
             raise bad_request(f'the parameters of {tool.name} must be a schema of "type": "object"')

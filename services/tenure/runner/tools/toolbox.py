@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from tenure.core.permissions import Permissions, Verdict, is_within
 from tenure.core.text import one_line, shorten, well_formed
 from tenure.llm.lowering import is_json_object
 from tenure.runner import spans
+from tenure.runner.sources import Surroundings, paths_in_command
 from tenure.runner.tools.base import (
     Effects,
     Library,
@@ -40,6 +41,7 @@ Outcome = tuple[pb.ToolEnded, list[bytes]]  # With the content that it refers to
 class _Prepared:
     intent: Intent
     run: Callable[[Scope], Awaitable[str]] | None = None
+    paths: Sequence[str] = ()  # Where it may work, as far as its arguments show.
 
 
 class Toolbox:
@@ -50,7 +52,9 @@ class Toolbox:
         secret_variables: Collection[str],
         library: Library,
         snapshots: Snapshots | None,
+        surroundings: Surroundings,
     ) -> None:
+        self._surroundings = surroundings
         self._offer, self._permissions, self._library = offer, permissions, library
         self._secret_variables, self._snapshots = secret_variables, snapshots
         self._prepared: dict[str, _Prepared] = {}
@@ -97,6 +101,9 @@ class Toolbox:
         result.error = well_formed(error[: limits.TOOL_ERROR_CHARACTERS])
         spans.end_tool(span, result)
         effects.ended.result.MergeFrom(result)
+        effects.ended.instruction_folders.extend(
+            self._surroundings.instruction_folders(prepared.paths, self._permissions.hides)
+        )
         return effects.ended, [*effects.contents, whole] if whole else effects.contents
 
     def _errand(self, call: pb.ToolCall) -> _Prepared:
@@ -109,10 +116,12 @@ class Toolbox:
         if call.name in BUILT_IN and call.name in self._offer.names:
             return self._built_in(_parse(BUILT_IN[call.name], call))
         if call.name in self._offer.of_client:
-            return _Prepared(self._outside(call, Verdict.ALLOW, Performer.CLIENT))
+            return _Prepared(self._outside(call, call.name, Verdict.ALLOW, Performer.CLIENT))
         for server in self._offer.servers:
             if server.may_have(call.name):
-                intent = self._outside(call, Verdict.ASK, Performer.RUNNER)
+                intent = self._outside(
+                    call, server.rule_name(call.name), Verdict.ASK, Performer.RUNNER
+                )
                 return _Prepared(intent, partial(server.call, call.name, _arguments(call)))
         offered = ", ".join(tool.name for tool in self._offer.definitions)
         raise ToolError(f"There is no tool {call.name[:100]!r}. The tools are {offered}.")
@@ -120,7 +129,8 @@ class Toolbox:
     def _built_in(self, tool: Tool) -> _Prepared:
         judge = partial(self._permissions.judge, tool.tool_name, default=Verdict.ALLOW)
         if isinstance(tool, PathTool):
-            return _Prepared(self._judge_path(tool), tool.run)
+            intent = self._judge_path(tool)
+            return _Prepared(intent, tool.run, [intent.subject])
         if isinstance(tool, Bash):
             return self._command(tool)
         if isinstance(tool, Task):
@@ -137,16 +147,17 @@ class Toolbox:
         intent = Intent(
             tool.command, needs_consent=_asks(self._permissions.judge_command(tool.command))
         )
-        return _Prepared(
-            intent, partial(self._snapshots.around, tool.run) if self._snapshots else tool.run
-        )
+        run = partial(self._snapshots.around, tool.run) if self._snapshots else tool.run
+        return _Prepared(intent, run, paths_in_command(tool.command))
 
-    def _outside(self, call: pb.ToolCall, default: Verdict, performer: Performer) -> Intent:
+    def _outside(
+        self, call: pb.ToolCall, rule_name: str, default: Verdict, performer: Performer
+    ) -> Intent:
         """Of a tool whose arguments mean nothing here."""
         _arguments(call)
         if not is_json_object(call.arguments or "{}"):  # Python reads more than other languages do.
             raise ToolError("The arguments are not valid JSON.")
-        asks = _asks(self._permissions.judge(call.name, call.arguments, default))
+        asks = _asks(self._permissions.judge(rule_name, call.arguments, default))
         return Intent(call.arguments, needs_consent=asks, whole_tool=True, performer=performer)
 
     def _judge_path(self, tool: PathTool) -> Intent:
