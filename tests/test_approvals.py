@@ -52,7 +52,12 @@ async def test_grep_passes_over_env_files_and_links(chat, directory):
     (directory / "link").symlink_to(directory.parent / "outside")
     (directory / "up").symlink_to(directory.parent)
     assert await asks(chat, Call("grep", pattern="secret")) == []
-    assert chat.requests[-1].texts("tool") == ["No lines match."]
+    [result] = chat.requests[-1].texts("tool")
+    assert result.split("\n")[:3] == [
+        "No lines match.",
+        "[Not searched, links: link, up]",
+        "[Not searched, secret: .env, .env.prod]",
+    ]
 
 
 async def test_file_tools_never_reach_the_home_folder(client, model, cluster):

@@ -123,7 +123,9 @@ async def test_no_link_or_dot_dot_gets_round_a_rule(ruled, directory):
     (directory / "src").symlink_to(directory.parent)
     denied = [Call("read", path=path) for path in ("alias", "private/../private/key")]
     results = await ruled.call(*denied, Call("grep", pattern="needle"), Call("glob", pattern="key"))
-    assert results == [f"Error: {notes.FORBIDDEN}"] * 2 + ["No lines match.", "No files match."]
+    assert results[:2] == [f"Error: {notes.FORBIDDEN}"] * 2
+    assert [each.split("\n")[0] for each in results[2:]] == ["No lines match.", "No files match."]
+    assert all("permission rules: 1 of" in each and "private" not in each for each in results[2:])
 
     ruled.script(Reply(calls=[Call("write", path=p, content="") for p in ("src/a", "src/../b")]))
     await ruled.run(auto_approve=False)

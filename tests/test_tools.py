@@ -105,7 +105,7 @@ async def test_read_gives_a_long_file_in_parts(chat, directory):
     assert rest == "".join(f"{n}\n" for n in range(2000, 3001))
     assert some == "7\n8\n[The file goes on at offset=9.]"
     assert past == "Error: f has fewer than 3001 lines"
-    assert wide.endswith("éé\n[Line 1 is cut here. The next is at offset=2.]")
+    assert wide.endswith(f"éé\n[The line goes on at offset=1, column={wide.count('é') + 1}.]")
 
 
 async def test_read_of_a_huge_file_a_pipe_a_binary_and_a_folder(chat, directory):
@@ -132,7 +132,7 @@ async def test_read_of_a_huge_file_a_pipe_a_binary_and_a_folder(chat, directory)
         (b"a\r\nb\r\n", "a\r\nb", "c\r\nd", b"c\r\nd\r\n"),
         (b"a\r\nb\r\n", "\nb", "\nc", b"a\r\nc\r\n"),
         (b"a\nb\nc\r\nd\n", "b", "x\ny", b"a\nx\ny\nc\r\nd\n"),
-        (b"caf\xe9\nb", "b", "é", b"caf\xe9\n\xc3\xa9"),
+        (b"caf\xe9\nb", "b", "é", b"caf\xe9\n\xe9"),
     ],
 )
 async def test_edit_leaves_the_other_bytes_as_they_were(chat, directory, before, old, new, after):
@@ -183,7 +183,8 @@ async def test_glob_matches_at_any_depth_and_skips_what_git_ignores(chat, direct
         "a.py",
         "src/b.py",
         "build/e.py",
-        "No files match.",
+        "No files match.\n[Not searched, ignored by git: build/, src/made/]\n"
+        "[To search a link or what git ignores, give it as `path`.]",
     ]
 
 

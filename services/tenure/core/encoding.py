@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from bs4.dammit import UnicodeDammit
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 UTF_8 = "utf-8"
 # A byte order mark decides the encoding. Without one, it is the first of these that fits. Any bytes
 # fit Latin-1, so a file in some other encoding still comes back from `encode` byte for byte.
-UNMARKED_ENCODINGS = (UTF_8, "windows-1252", "iso-8859-1")
+LEGACY_ENCODINGS = ("windows-1252", "iso-8859-1")
+UNMARKED_ENCODINGS = (UTF_8, *LEGACY_ENCODINGS)
 BINARY_SAMPLE_CHARACTERS = 8192
 
 
@@ -26,6 +27,13 @@ class TextFile:
         """How most of its lines end."""
         return "\r\n" if 2 * self.text.count("\r\n") > self.text.count("\n") else "\n"
 
+    @property
+    def mixes_encodings(self) -> bool:
+        """Whether it is not UTF-8 as a whole, and yet parts of it are."""
+        if self.encoding not in LEGACY_ENCODINGS:
+            return False
+        return bool(self.bom) or not self.encode(self.text).decode(errors="ignore").isascii()
+
     def encode(self, text: str) -> bytes:
         """`text` as this file would hold it. Raises `UnicodeEncodeError` if it cannot."""
         return self.bom + text.encode(self.encoding)
@@ -37,12 +45,23 @@ def decode(data: bytes) -> TextFile:
         return TextFile("")
     decoded = UnicodeDammit(data, user_encodings=UNMARKED_ENCODINGS)
     text = decoded.unicode_markup or ""
-    # Text may hold a stray NUL. Executables, images and unmarked UTF-16 are full of them.
-    sample = text[:BINARY_SAMPLE_CHARACTERS]
-    if sample.count("\0") > max(4, len(sample) // 100):
-        raise NotText("is binary, or UTF-16 that is damaged or has no byte order mark")
+    check_text(text)
     bom = data[: len(data) - len(decoded.markup)]
     return TextFile(text, decoded.original_encoding or UTF_8, bom)
+
+
+def encoding_of(start: bytes) -> tuple[str, bytes]:
+    """The encoding and the byte order mark of a file that is too large to decode at once."""
+    rest, marked = EncodingDetector.strip_byte_order_mark(start)
+    whole_lines, _, _ = rest.rpartition(b"\n")  # The last line may end within a character.
+    return marked or decode(whole_lines).encoding, start[: len(start) - len(rest)]
+
+
+def check_text(text: str) -> None:
+    """Text may hold a stray NUL. Executables, images and unmarked UTF-16 are full of them."""
+    sample = text[:BINARY_SAMPLE_CHARACTERS]
+    if sample.count("\0") > max(4, len(sample) // 100):
+        raise NotText("is not UTF-8 text: it is binary, or UTF-16 without a byte order mark")
 
 
 def with_newline(text: str, newline: str) -> str:

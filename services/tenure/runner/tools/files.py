@@ -6,26 +6,21 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from pydantic import Field
 
 from tenure.core import limits
+from tenure.core.edits import EDITED_BYTES, EditRefused, NoMatch, edited, in_style_of, rewritten
+from tenure.core.encoding import LEGACY_ENCODINGS, NotText, TextFile, decode
 from tenure.core.files import media_type
+from tenure.core.near_match import describe_near_match
 from tenure.core.permissions import is_secret
-from tenure.runner.tools.base import (
-    Effects,
-    Image,
-    PathTool,
-    Scope,
-    Stop,
-    ToolError,
-    is_binary,
-    open_regular,
-)
+from tenure.runner.tools.base import Effects, Image, PathTool, Scope, ToolError, open_regular
+from tenure.runner.tools.pools import FILES, Steps, run_in_slices
+from tenure.runner.tools.text_files import TextBlocks
 
-EDITED_BYTES = 32 * limits.MIB
-NOTICE_BYTES = 120
+NOTICE_BYTES = 240
+NOTICE_LINES = 1
 
 
 class Read(PathTool):
@@ -36,95 +31,141 @@ class Read(PathTool):
 
     offset: int | None = Field(None, ge=0, description="The first line to read, from 1.")
     limit: int | None = Field(None, ge=1, description="How many lines to read.")
+    column: int | None = Field(None, ge=0, description="Where in a very long line to go on.")
 
     async def run(self, scope: Scope) -> str:
-        # Reading a small file takes less time than handing it to a thread.
-        small = os.stat(scope.path).st_size <= limits.SHOWN_OUTPUT_BYTES
-        return self.work(scope) if small else await super().run(scope)
+        # Most reads end within their first slice, and so never wait behind a search.
+        return await run_in_slices(
+            scope.library.session.id, self._read(scope), lambda _: scope.stop.check(), first=FILES
+        )
 
-    def work(self, scope: Scope) -> str:
-        first, budget = self.offset or 1, scope.output_bytes - NOTICE_BYTES
+    def _read(self, scope: Scope) -> Steps[str]:
+        budget = scope.output_bytes - NOTICE_BYTES
         with open_regular(scope.path) as file:
-            _skip_lines(file, first - 1, scope.stop)
-            data = file.read(budget + 1)
-            if first == 1 and media_type(data):
-                data += file.read(limits.ATTACHED_BYTES)
+            if media_type(file.peek()):
+                data = file.read(limits.ATTACHED_BYTES + 1)
                 scope.effects.attach(os.path.basename(scope.path), data)
                 return "The file follows."
-        if is_binary(data):
-            raise ToolError(f"{self.path} is not UTF-8 text")
-        if not data and first > 1:
-            raise ToolError(f"{self.path} has fewer than {first} lines")
+            try:
+                blocks = TextBlocks(file)
+                text = yield from self._from_offset(iter(blocks), budget)
+            except NotText as why:
+                raise ToolError(f"{self.path} {why}") from None
+        part, notices = self._first_part(text, budget)
+        if blocks.lossy and "\ufffd" in part:
+            notices.append(f"[\ufffd stands for bytes that are not {blocks.encoding}.]")
+        elif blocks.encoding in LEGACY_ENCODINGS and not part.isascii():
+            notices.append(f"[The file is not valid UTF-8, and is shown as {blocks.encoding}.]")
+        return f"{part}\n{' '.join(notices)}" if notices else part
 
-        most = min(self.limit or limits.SHOWN_OUTPUT_LINES, limits.SHOWN_OUTPUT_LINES - 1)
-        *lines, rest = data[:budget].split(b"\n", most)
-        if len(data) <= budget and (len(lines) < most or not rest):
-            return data.decode("utf-8-sig", "replace")
+    def _from_offset(self, blocks: Iterator[str], size: int) -> Steps[str]:
+        """The text from the call's line and column on: all of it, or over `size` characters."""
+        line, column = self.offset or 1, self.column or 1
+        lines_left, columns_left, text = line - 1, column - 1, ""
+        for block in blocks:
+            if lines_left:
+                skipped = min(lines_left, block.count("\n"))
+                lines_left -= skipped
+                block = "" if lines_left else block.split("\n", skipped)[-1]
+            if block.find("\n", 0, columns_left) >= 0:
+                break
+            text += block[columns_left : columns_left + size + 1]
+            columns_left = max(0, columns_left - len(block))
+            if len(text) > size:
+                break
+            yield
+        if not text and column > 1 and not lines_left:
+            raise ToolError(f"line {line} of {self.path} has fewer than {column} characters")
+        if not text and line > 1:
+            raise ToolError(f"{self.path} has fewer than {line} lines")
+        return text
+
+    def _first_part(self, text: str, budget: int) -> tuple[str, list[str]]:
+        """As much as one call may give, and where the rest is."""
+        first = self.offset or 1
+        most = limits.SHOWN_OUTPUT_LINES - NOTICE_LINES
+        most = min(self.limit or most, most)
+        # Only a character that the cut went through can be invalid.
+        fitting = text.encode()[:budget].decode(errors="ignore")
+        *lines, rest = fitting.split("\n", most)
+        if fitting == text and (len(lines) < most or not rest):
+            return text, []
         if not lines:
-            notice = f"[Line {first} is cut here. The next is at offset={first + 1}.]"
-            return f"{rest.decode('utf-8-sig', 'ignore')}\n{notice}"
-        text = b"\n".join(lines).decode("utf-8-sig", "replace")
-        return f"{text}\n[The file goes on at offset={first + len(lines)}.]"
+            column = (self.column or 1) + len(rest)
+            return rest, [f"[The line goes on at offset={first}, column={column}.]"]
+        return "\n".join(lines), [f"[The file goes on at offset={first + len(lines)}.]"]
 
 
-def _skip_lines(file: BinaryIO, count: int, stop: Stop) -> None:
-    while count and (block := file.read(limits.MIB)):
-        stop.check()
-        if (found := block.count(b"\n")) >= count:
-            file.seek(-len(block.split(b"\n", count)[-1]), os.SEEK_CUR)
-            return
-        count -= found
+class FileWriter(PathTool):
+    """A tool that gives one file new bytes."""
+
+    read_only = False
+
+    async def run(self, scope: Scope) -> str:
+        return await FILES.run(scope.library.session.id, self.work, scope)
+
+    def work(self, scope: Scope) -> str:
+        data, report = self.outcome(scope.path)
+        scope.stop.check()  # It may have waited for a thread since it was last asked.
+        replace_file(Path(scope.path), data, scope.effects)
+        return report
+
+    def outcome(self, path: str) -> tuple[bytes, str]:
+        """What the file is to hold, and what the model is then told. This changes nothing."""
+        raise NotImplementedError
 
 
-class Write(PathTool):
+class Write(FileWriter):
     """Create a file, and the folders above it, or replace all that it holds."""
 
     tool_name = "write"
-    read_only = False
 
     content: str
 
-    def work(self, scope: Scope) -> str:
-        data = self.content.encode()
-        replace_file(Path(scope.path), data, scope.effects)
-        return f"Wrote {len(data)} bytes to {self.path}."
+    def outcome(self, path: str) -> tuple[bytes, str]:
+        before, note = _sample_of(path), ""
+        if (data := rewritten(before, self.content)) is None:
+            data = in_style_of(before, self.content).encode()
+            note = f" It is now UTF-8, because it could not be kept in {before.encoding}."
+        return data, f"Wrote {len(data)} bytes to {self.path}.{note}"
 
 
-class Edit(PathTool):
+def _sample_of(path: str) -> TextFile:
+    """Enough of a file to show how it is saved. One that has no text to go by is like a new one."""
+    try:
+        with open_regular(path) as file:
+            blocks = TextBlocks(file)
+            return TextFile(next(iter(blocks), ""), blocks.encoding, blocks.bom)
+    except (FileNotFoundError, PermissionError, NotText):
+        return TextFile("")
+
+
+class Edit(FileWriter):
     """Replace exact text in a file. The text must occur once, unless `all` is set."""
 
     tool_name = "edit"
-    read_only = False
 
     old: str = Field(min_length=1, description="The text to replace, with its whitespace.")
     new: str
     all: bool = Field(False, description="Replace every occurrence.")
 
-    def work(self, scope: Scope) -> str:
-        # Bytes, so that all that is not replaced stays as it was, whatever its encoding.
-        with open_regular(scope.path) as file:
-            data = file.read(EDITED_BYTES + 1)
+    def outcome(self, path: str) -> tuple[bytes, str]:
+        with open_regular(path) as opened:
+            data = opened.read(EDITED_BYTES + 1)
         if len(data) > EDITED_BYTES:
             raise ToolError(f"{self.path} is over the 32 MiB that edit takes")
-
-        old, new = self.old.encode(), self.new.encode()
-        # Models write line feeds, whatever the file has.
-        mostly_crlf = 2 * data.count(b"\r\n") > data.count(b"\n")
-        if _crlf(old) in data and (mostly_crlf or old not in data):
-            old, new = _crlf(old), _crlf(new)
-        count = data.count(old)
-        if count == 0:
-            raise ToolError(f"`old` does not occur in {self.path}; read the file again")
-        if count > 1 and not self.all:
-            raise ToolError(f"`old` occurs {count} times in {self.path}; give more of it, or `all`")
-        if len(data) + count * (len(new) - len(old)) > 2 * EDITED_BYTES:
-            raise ToolError(f"the edit would make {self.path} larger than 64 MiB")
-        replace_file(Path(scope.path), data.replace(old, new), scope.effects)
-        return f"Made {count} replacement{'s' * (count > 1)} in {self.path}."
-
-
-def _crlf(text: bytes) -> bytes:
-    return text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
+        try:
+            file = decode(data)
+            data, count = edited(file, self.old, self.new, every=self.all)
+        except NotText as why:
+            raise ToolError(f"{self.path} {why}") from None
+        except NoMatch:
+            near = describe_near_match(file.text, self.old)
+            advice = "" if near else ", and nor does anything like it; read the file again"
+            raise ToolError(f"`old` does not occur in {self.path}{advice}.", near) from None
+        except EditRefused as why:
+            raise ToolError(f"{self.path} was not changed: {why}") from None
+        return data, f"Made {count} replacement{'s' * (count > 1)} in {self.path}."
 
 
 def can_keep(path: Path, effects: Effects) -> bool:

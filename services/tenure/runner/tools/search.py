@@ -1,10 +1,10 @@
 """`glob` and `grep`. Patterns run on RE2, whose time is linear whatever the pattern."""
 
-import itertools
 import os
-import time
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import bracex
@@ -12,176 +12,205 @@ import pathspec
 import re2
 from pydantic import Field
 
-from tenure.core import limits
-from tenure.core.permissions import is_secret, is_within
-from tenure.runner.tools.base import PathTool, Scope, ToolError, is_binary, open_regular
+from tenure.core.encoding import NotText
+from tenure.core.permissions import is_secret
+from tenure.runner.tools.base import PathTool, Scope, ToolError, open_regular
+from tenure.runner.tools.pools import Steps, run_in_slices
+from tenure.runner.tools.text_files import BLOCK, TextBlocks
+from tenure.runner.tools.walk import Skip, Skipped, shown, valid, walk
 
 MAX_RESULTS = 10_000
 SEARCH_S = 60
 LINE_BYTES = 500
-BLOCK_BYTES = 4 * limits.MIB
+# In a pattern: an escape, a class of characters, or any other one character.
+PATTERN_PART = re.compile(r"\\.[?*]?|\[\^?\]?(?:\\.|[^]\\])*\]?|.", re.DOTALL)
 
-Ignores = list[tuple[str, pathspec.GitIgnoreSpec]]
+
+class Full(Exception):
+    """The search has as many results as it may give."""
 
 
-class Glob(PathTool):
+class Results:
+    def __init__(self, directory: str) -> None:
+        self.lines: list[str] = []
+        self.skipped = Skipped(directory)
+        self._directory = directory
+
+    def add(self, path: str, detail: str = "") -> None:
+        if len(self.lines) == MAX_RESULTS:
+            self.lines.append(f"[There are more than {MAX_RESULTS} results; narrow the search.]")
+            raise Full
+        self.lines.append(shown(path, self._directory) + detail)
+
+
+class Search(PathTool):
+    read_only = True
+
+    async def run(self, scope: Scope) -> str:
+        results = Results(scope.permissions.directory)
+
+        def check(worked_s: float) -> None:
+            scope.stop.check()
+            if worked_s > SEARCH_S:
+                so_far = "\n".join(results.lines)
+                raise ToolError(f"the search took over {SEARCH_S} s; narrow it", so_far)
+
+        return await run_in_slices(scope.library.session.id, self._report(scope, results), check)
+
+    def _report(self, scope: Scope, results: Results) -> Steps[str]:
+        with suppress(Full):
+            yield from self.search(scope, results)
+        notes = results.skipped.notes(found_any=bool(results.lines))
+        return "\n".join([*(results.lines or [self.nothing_found()]), *notes])
+
+    def search(self, scope: Scope, results: Results) -> Steps[None]:
+        raise NotImplementedError
+
+    def nothing_found(self) -> str:
+        raise NotImplementedError
+
+
+class Glob(Search):
     """List files by a pattern such as `*.py` (at any depth) or `src/**/*.{ts,tsx}`.
 
-    Files that git ignores are left out.
+    `.git` and files that git ignores are left out.
     """
 
     tool_name = "glob"
-    read_only = True
 
     pattern: str = Field(min_length=1, max_length=1000)
     path: str = Field(".", description="The folder to look in.")
 
-    def work(self, scope: Scope) -> str:
-        root = scope.path.rstrip("/") + "/"
-        try:
-            patterns = bracex.expand(self.pattern, keep_escapes=True, limit=100)
-            wanted = pathspec.PathSpec.from_lines("gitignore", (_rooted(p, root) for p in patterns))
-        except (ValueError, bracex.ExpansionLimitException) as error:
-            raise ToolError(f"the pattern is not valid: {error}") from None
-        found = (p for p in _walk(scope) if wanted.match_file(_valid(p.removeprefix(root))))
-        return _report((_shown(path, scope) for path in found), "No files match.")
+    def search(self, scope: Scope, results: Results) -> Steps[None]:
+        def visit(entry: os.DirEntry[str]) -> Steps[None]:
+            results.add(entry.path)
+            yield
+
+        wanted = _matcher(self.pattern, scope.path)
+        return walk(scope.path, scope.permissions, wanted, visit, results.skipped)
+
+    def nothing_found(self) -> str:
+        return "No files match."
 
 
-def _rooted(pattern: str, root: str) -> str:
-    """A pattern that begins with its folder, as one that is anchored there."""
+def _matcher(pattern: str, folder: str) -> Callable[[str], bool]:
+    root = folder.rstrip("/") + "/"
+    try:
+        patterns = bracex.expand(pattern, keep_escapes=True, limit=100)
+        spec = pathspec.PathSpec.from_lines("gitignore", [_as_rule(p, root) for p in patterns])
+    except (ValueError, re.error, re2.error, bracex.ExpansionLimitException) as error:
+        raise ToolError(f"the pattern is not valid: {error}") from None
+    return lambda path: spec.match_file(valid(path.removeprefix(root)))
+
+
+def _as_rule(pattern: str, root: str) -> str:
+    """The pattern as a line of a `.gitignore` in `root`. Refuses what could never match there."""
     for prefix in (root, "./"):
         if pattern.startswith(prefix):
-            return "/" + pattern.removeprefix(prefix)
-    return pattern
+            pattern = "/" + pattern.removeprefix(prefix)
+            break
+    else:
+        first = pattern.lstrip("/").partition("/")[0]
+        if pattern.startswith("/") and first and not os.path.lexists(root + first):
+            is_absolute = os.path.lexists(f"/{first}")
+        else:
+            is_absolute = pattern.startswith("~/")
+        if is_absolute:
+            raise ToolError(f"the pattern leads out of {root}; give that folder as `path`")
+    if {"..", ".git"} & set(pattern.split("/")):
+        raise ToolError("a pattern cannot lead into `..` or `.git`; give that folder as `path`")
+    if pattern.startswith("!"):
+        raise ToolError("a pattern cannot be negated; for a name that begins with `!`, write `\\!`")
+    return "\\" * pattern.startswith("#") + pattern
 
 
-class Grep(PathTool):
-    """Search files for lines that match a regular expression (RE2 syntax; `(?i)` ignores case).
+class Grep(Search):
+    """Search files for lines that match a regular expression (RE2 syntax).
 
-    Binary files, `.env` files and files that git ignores are left out.
+    Binary files, `.env` files, `.git` and files that git ignores are left out.
     """
 
     tool_name = "grep"
-    read_only = True
 
     pattern: str = Field(min_length=1)
     path: str = Field(".", description="The folder or the file to search.")
+    include: str = Field("", max_length=1000, description="Only files like this, such as `*.py`.")
+    ignore_case: bool = False
 
-    def work(self, scope: Scope) -> str:
+    def search(self, scope: Scope, results: Results) -> Steps[None]:
+        regex = self._compile()
+        if os.path.isdir(scope.path):
+            wanted = _matcher(self.include, scope.path) if self.include else lambda _: True
+            visit = partial(_search_entry, regex, results)
+            yield from walk(scope.path, scope.permissions, wanted, visit, results.skipped)
+            return
+        try:
+            yield from _search_file(regex, results, scope.path)
+        except NotText as why:
+            raise ToolError(f"{self.path} {why}", "\n".join(results.lines)) from None
+
+    def nothing_found(self) -> str:
+        parts = PATTERN_PART.findall(self.pattern)
+        if {"\n", r"\n", r"\r"} & set(parts):
+            return "No lines match. Each line is searched alone, so a line end matches nothing."
+        if r"\|" in parts:
+            return r"No lines match. In RE2, `\|` is a literal bar, and `|` means or."
+        return "No lines match."
+
+    def _compile(self) -> Any:
         options = re2.Options()
         options.log_errors, options.never_nl, options.never_capture = False, True, True
+        options.case_sensitive = not self.ignore_case
         try:
-            regex = re2.compile(b"(?m)" + self.pattern.encode(), options)
+            return re2.compile(b"(?m)" + self.pattern.encode(), options)
         except re2.error as error:
             raise ToolError(f"the pattern is not valid: {os.fsdecode(error.args[0])}") from None
-        if os.path.isdir(scope.path):
-            return _report(_search_folder(regex, scope), "No lines match.")
-        return _report(_search_file(regex, scope.path, scope), "No lines match.")
 
 
-def _search_folder(regex: Any, scope: Scope) -> Iterator[str]:
-    for path in _walk(scope):
-        if not is_secret(path):
-            # Links, pipes and unreadable files are passed over; being stopped is not.
-            with suppress(OSError, ToolError):
-                yield from _search_file(regex, path, scope)
-
-
-def _search_file(regex: Any, path: str, scope: Scope) -> Iterator[str]:
-    with open_regular(path) as file:
-        number = 1
-        while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
-            scope.stop.check()
-            if is_binary(block):
-                return
-            # So that `^` and `$` work in files saved on Windows.
-            block = block.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-            position = 0
-            while position < len(block) and (match := regex.search(block, position)):
-                start = block.rfind(b"\n", 0, match.start()) + 1
-                if start == len(block):
-                    break
-                end = block.find(b"\n", match.start()) % (len(block) + 1)
-                number += block.count(b"\n", position, start)
-                start = max(start, min(match.start() - LINE_BYTES // 2, end - LINE_BYTES))
-                line = block[start : min(end, start + LINE_BYTES)].decode(errors="replace")
-                yield f"{_shown(path, scope)}:{number}:{line}"
-                position, number = end + 1, number + (end < len(block))
-            number += block.count(b"\n", position)
-
-
-def _walk(scope: Scope) -> Iterator[str]:
-    """The files under the call's path, folder by folder. Links are listed but not entered."""
-    if not os.path.isdir(scope.path):
-        raise ToolError(f"{scope.path} is not a directory")
-    deadline = time.monotonic() + SEARCH_S
-    folders = [(scope.path, _ignores_above(scope))]
-    while folders:
-        folder, ignores = folders.pop()
+def _search_entry(regex: Any, results: Results, entry: os.DirEntry[str]) -> Steps[None]:
+    if entry.is_symlink():
+        results.skipped.add(Skip.LINK, entry.path)
+    elif is_secret(entry.path):
+        results.skipped.add(Skip.SECRET, entry.path)
+    elif entry.is_file():  # Pipes and devices hold no text.
         try:
-            with os.scandir(folder) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
-        except OSError:
-            continue
-        ignores = ignores + _ignores_in(folder)
-        below = []
-        for entry in entries:
-            scope.stop.check()
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            is_folder = entry.is_dir(follow_symlinks=False)
-            if entry.name == ".git" or _ignored(entry.path + "/" * is_folder, ignores):
-                continue
-            if not is_folder:
-                if not scope.permissions.hides(entry.path):
-                    yield entry.path
-            elif entry.path != scope.permissions.home:
-                below.append((entry.path, ignores))
-        folders += reversed(below)
-    scope.stop.check()
+            yield from _search_file(regex, results, entry.path)
+        except NotText:
+            results.skipped.add(Skip.BINARY, entry.path)
+        except (OSError, ToolError):
+            results.skipped.add(Skip.UNREADABLE, entry.path)
 
 
-def _ignores_above(scope: Scope) -> Ignores:
-    """The rules between the session's directory and the call's path, unless they ignore that."""
-    ignores: Ignores = []
-    folder = scope.path
-    while folder != scope.permissions.directory and is_within(folder, scope.permissions.directory):
-        folder = folder.rpartition("/")[0] or "/"
-        ignores = _ignores_in(folder) + ignores
-    return [] if _ignored(scope.path + "/", ignores) else ignores
+def _search_file(regex: Any, results: Results, path: str) -> Steps[None]:
+    first_line, split_a_line = 1, False
+    with open_regular(path) as file:
+        blocks = TextBlocks(file)
+        for text in blocks:
+            # So that `$` works in files saved on Windows.
+            block = text.encode().replace(b"\r\n", b"\n")
+            for index, line in _matching_lines(regex, block):
+                results.add(path, f":{first_line + index}:{line}")
+            first_line += block.count(b"\n")
+            split_a_line |= len(text) > BLOCK and not text.endswith("\n")
+            yield
+    if blocks.lossy:
+        results.skipped.add(Skip.UNDECODABLE, path)
+    if split_a_line:
+        results.skipped.add(Skip.LONG_LINE, path)
 
 
-def _ignores_in(folder: str) -> Ignores:
-    folder = folder.rstrip("/") + "/"
-    try:
-        with open_regular(folder + ".gitignore") as file:
-            lines = file.read(limits.MIB).decode("utf-8-sig", "replace").splitlines()
-        return [(folder, pathspec.GitIgnoreSpec.from_lines(lines))]
-    except (OSError, ToolError, ValueError):
-        return []
-
-
-def _ignored(path: str, ignores: Ignores) -> bool:
-    for folder, rules in reversed(ignores):  # The nearest file decides.
-        if (verdict := rules.check_file(_valid(path.removeprefix(folder))).include) is not None:
-            return verdict
-    return False
-
-
-def _valid(path: str) -> str:
-    return path if path.isascii() else os.fsencode(path).decode(errors="replace")
-
-
-def _shown(path: str, scope: Scope) -> str:
-    return _valid(path.removeprefix(scope.permissions.directory + "/"))
-
-
-def _report(results: Iterator[str], nothing: str) -> str:
-    lines: list[str] = []
-    try:
-        lines.extend(itertools.islice(results, MAX_RESULTS + 1))
-    except TimeoutError:
-        raise ToolError(f"the search took over {SEARCH_S} s; narrow it", "\n".join(lines)) from None
-    if len(lines) > MAX_RESULTS:
-        lines[-1] = f"[There are more than {MAX_RESULTS} results; narrow the search.]"
-    return "\n".join(lines) or nothing
+def _matching_lines(regex: Any, block: bytes) -> Iterator[tuple[int, str]]:
+    """Each with its index in the block. Of a long line, only the part around the match."""
+    position = index = 0
+    while position < len(block) and (match := regex.search(block, position)):
+        start = block.rfind(b"\n", 0, match.start()) + 1
+        if start == len(block):
+            return
+        end = block.find(b"\n", match.start()) % (len(block) + 1)
+        index += block.count(b"\n", position, start)
+        left = max(start, min(match.start() - LINE_BYTES // 2, end - LINE_BYTES))
+        right = min(end, left + LINE_BYTES)
+        # Only a character that a cut went through can be invalid.
+        part = block[left:right].decode(errors="ignore")
+        yield index, "…" * (left > start) + part + "…" * (right < end)
+        position, index = end + 1, index + 1

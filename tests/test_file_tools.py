@@ -1,0 +1,84 @@
+"""`read`, `write`, `edit` and `grep` on files as users save them."""
+
+import codecs
+import re
+
+from tenure.runner.tools.text_files import BLOCK
+from tenure.testing import Call
+from tests.test_encoding import FORMS
+from tests.test_tools import make
+
+
+async def test_each_tool_keeps_a_file_in_the_form_that_it_was_saved_in(chat, directory):
+    def saved(text):
+        text = text.replace("\n", "\r\n")
+        return {str(n): bom + text.encode(encoding) for n, (bom, encoding) in enumerate(FORMS)}
+
+    def on_disk():
+        return {name: (directory / name).read_bytes() for name in names}
+
+    make(directory, names := saved("café\nprice €5\n"))
+    found, *texts = await chat.call(
+        Call("grep", pattern="^price €.$"), *(Call("read", path=name) for name in names)
+    )
+    assert found == "\n".join(f"{name}:2:price €5" for name in names)
+    assert texts.pop(1).endswith(
+        "€5\r\n\n[The file is not valid UTF-8, and is shown as windows-1252.]"
+    )
+    assert set(texts) == {"café\r\nprice €5\r\n"}
+
+    await chat.call(*(Call("edit", path=name, old="é\nprice", new="és\n\nßó") for name in names))
+    assert on_disk() == saved("cafés\n\nßó €5\n")
+    await chat.call(*(Call("write", path=name, content="naïve\n") for name in names))
+    assert on_disk() == saved("naïve\n")
+
+
+async def test_text_that_an_encoding_lacks_never_leaves_a_file_in_two(chat, directory):
+    make(directory, dict.fromkeys("ab", b"caf\xe9\r\n"))
+    edited, written = await chat.call(
+        Call("edit", path="a", old="caf", new="→"), Call("write", path="b", content="é→\n")
+    )
+    assert edited.startswith("Error: a was not changed: it is in windows-1252")
+    assert (directory / "a").read_bytes() == b"caf\xe9\r\n"
+    assert "now UTF-8" in written
+    assert (directory / "b").read_bytes() == "é→\r\n".encode()
+
+
+async def test_a_file_of_many_blocks_is_read_in_its_encoding(chat, directory):
+    line = "é" * 999 + "\n"
+    lines = BLOCK // len(line) + 1
+    text = line * lines + "naïve\n"
+    files = {"wide": codecs.BOM_UTF16_LE + text.encode("utf-16le"), "old": text.encode("cp1252")}
+    make(directory, files | {"late": text.encode() + b"na\xefve\n"})
+    found, wide, late = await chat.call(
+        Call("grep", pattern="naïve"),
+        Call("read", path="wide", offset=lines + 1),
+        Call("read", path="late", offset=lines + 2),
+    )
+    assert found.split("\n") == [
+        *(f"{name}:{lines + 1}:naïve" for name in ("late", "old", "wide")),
+        "[Not searched, bytes that do not fit the file's encoding: late]",
+    ]
+    assert wide == "naïve\n"
+    assert late.endswith("stands for bytes that are not utf-8.]")
+
+
+async def test_a_very_long_line_is_read_to_its_end(chat, directory):
+    line = "".join(f"{n}é," for n in range(17_000))
+    make(directory, {"f": f"first\n{line}"})
+    parts, place = [], {"offset": 2}
+    while place:
+        [result] = await chat.call(Call("read", path="f", **place))
+        part, _, notice = result.partition("\n")
+        parts.append(part)
+        place = {key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", notice)}
+    assert "".join(parts) == line
+    [past] = await chat.call(Call("read", path="f", column=9))
+    assert past == "Error: line 1 of f has fewer than 9 characters"
+
+
+async def test_a_near_miss_reaches_the_model_with_its_white_space(chat, directory):
+    make(directory, {"f": "if ready:\n\tstart()\n"})
+    [result] = await chat.call(Call("edit", path="f", old="if ready:\n    start()", new=""))
+    assert result.startswith("Error: `old` does not occur in f.")
+    assert "line 1:\nif ready:\n\tstart()\n" in result
