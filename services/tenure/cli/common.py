@@ -13,6 +13,7 @@ from tenure.cli.describe import describe_status
 from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
 from tenure.client.connection import Connection, client_span
+from tenure.core.following import describe_unfollowed
 from tenure.exporting import exporting
 from tenure.rpc import CODES, SERVER_FAULTS, Code
 
@@ -68,6 +69,8 @@ with_client = connected(Client)
 def report(session: pb.Session, as_json: bool = False) -> None:
     if as_json:
         out_json(session)
+    elif session.unfollowed:
+        say(f"{describe_unfollowed(session)}. It was last {describe_status(session)}", "yellow")
     elif session.status == pb.STATUS_WAITING:
         for approval in session.approvals:
             say(f"{approval.tool} needs approval: {approval.subject}", "yellow")

@@ -68,6 +68,7 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("parent", session.parent.session_id),
         ("fork of", session.forked_from),
         ("workspace", session.workspace + " (this is a read-only copy)" * session.copy),
+        ("note", "nothing keeps this copy up to date" * session.unfollowed),
         ("owner", session.owner_id),
         ("created", _local(session.create_time)),
         ("events", str(session.last_seq + 1)),

@@ -81,20 +81,24 @@ def obstacle_to_adoption(copy: pb.Session, last: pb.Event, workspace: str) -> Te
 
 
 def arrival(
-    session: pb.Session, history: History, granted: pb.SessionArrived, seized_by: str = ""
+    session: pb.Session, history: History, welcome: pb.WelcomeResponse, seized_by: str = ""
 ) -> list[pb.Event]:
     """What makes a copy run here. With `seized_by`, its owner has not handed it over."""
     if session.status not in pb.Status.values():
         message = f"session {session.id} has a status that only a later release knows"
         raise TenureError(pb.ERROR_REASON_UNDECODABLE, message)
     events = [moved(seized_by, forced=True)] if seized_by else []
+    granted = welcome.granted
     events += settling_in(granted)
     # The user gave these commands for other files, and a revert has nothing to put back here.
     events += [commands.cancel(each) for each in history.inbox.values() if each.HasField("call")]
-    with_clients = {call.id for call in session.pending_calls if not call.child_id}
     for call in history.open_calls.values():
+        # A client carries out what it is handed, unasked. So a call stays with it only if the rules
+        # here would have handed it on too.
+        if call.id in welcome.allowed_call_ids:
+            continue
         # The owner may have started any of them, after the last event that reached us.
-        if call.id not in with_clients and (seized_by or call.id in history.delegated):
+        if seized_by or call.id in history.delegated:
             events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
     text = f"{notes.SEIZED} " * bool(seized_by and session.status not in STOPPED)
     text += notes.MOVED * bool(history.messages and granted.directory != session.directory)
@@ -110,6 +114,11 @@ def note(text: str) -> pb.Event:
 
 def settling_in(granted: pb.SessionArrived) -> list[pb.Event]:
     return [pb.Event(session_arrived=granted), pb.Event(context_reset=pb.ContextReset())]
+
+
+def welcome_request(session: pb.Session, directory: str) -> pb.WelcomeRequest:
+    with_clients = [call for call in session.pending_calls if not call.child_id]
+    return pb.WelcomeRequest(wanted=settings_of(session, directory), client_calls=with_clients)
 
 
 def settings_of(session: pb.Session, directory: str = "") -> pb.SessionArrived:

@@ -1,5 +1,6 @@
 """The calls of `SessionService` that only read. The proto documents them."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from tenure import v1 as pb
 from tenure.core import ids, limits
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError, bad_request
+from tenure.core.following import is_followed
 from tenure.core.summary import birth_of
 from tenure.llm.tokens import count_tokens
 from tenure.runner.directories import check_directory
@@ -38,7 +40,10 @@ class Readings:
     async def get_session(
         self, request: pb.GetSessionRequest, caller: Caller
     ) -> pb.GetSessionResponse:
-        return pb.GetSessionResponse(session=await self._find(request.session_id, caller))
+        session = await self._find(request.session_id, caller)
+        if session.copy:
+            await self._mark_unfollowed([session], caller)
+        return pb.GetSessionResponse(session=session)
 
     async def list_sessions(
         self, request: pb.ListSessionsRequest, caller: Caller
@@ -47,6 +52,8 @@ class Readings:
         before = decode_token(SESSION_TOKEN, request.page_token, END_OF_TIME)
         items = limits.page_items(request.page_size)
         page, more = await self._log.sessions.page(caller.project, directory, before, items)
+        if copies := [session for session in page if session.copy]:
+            await self._mark_unfollowed(copies, caller)
         last = (page[-1].update_time.ToDatetime(UTC), page[-1].id) if more else None
         return pb.ListSessionsResponse(
             sessions=page, next_page_token=encode_token(SESSION_TOKEN, last)
@@ -139,6 +146,11 @@ class Readings:
         return await self._log.contents.piece(
             session.id, request.hash, request.offset, birth_of(session)
         )
+
+    async def _mark_unfollowed(self, copies: list[pb.Session], caller: Caller) -> None:
+        links = (await self._log.links.reports(caller.project)).values()
+        for copy in copies:
+            copy.unfollowed = not is_followed(copy, links, time.time())
 
     async def _find(self, session_id: str, caller: Caller) -> pb.Session:
         return (await self._log.sessions.head(session_id, caller.project)).session

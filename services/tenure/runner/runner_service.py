@@ -7,7 +7,9 @@ from tenure import v1 as pb
 from tenure.core import commands
 from tenure.core.errors import TenureError
 from tenure.core.ids import check_name
+from tenure.core.permissions import Permissions, Verdict
 from tenure.core.summary import ACTIVE
+from tenure.runner.agent import lineage_of
 from tenure.runner.control import Control
 from tenure.runner.executions import Executions
 from tenure.runner.premises import Premises
@@ -75,4 +77,13 @@ class RunnerService:
                 yield pb.RelayResponse(frame=frame)
 
     async def welcome(self, request: pb.WelcomeRequest, _: Caller) -> pb.WelcomeResponse:
-        return pb.WelcomeResponse(granted=self._premises.welcome(request.wanted))
+        premises = self._premises
+        granted = premises.welcome(request.wanted)
+        rules = lineage_of(premises.config.current(), pb.Session(agent=granted.agent))
+        judge = Permissions(granted.directory, premises.home, lineage=rules).judge
+        allowed = [
+            call.id
+            for call in request.client_calls
+            if judge(call.tool, call.arguments, Verdict.ALLOW) is Verdict.ALLOW
+        ]
+        return pb.WelcomeResponse(granted=granted, allowed_call_ids=allowed)

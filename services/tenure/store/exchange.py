@@ -82,6 +82,10 @@ class Exchange:
     async def event_id(self, session: pb.Session | str, seq: int) -> str:
         return await self._event_ids(named(session) | {"at_seq": seq}) if seq >= 0 else ""
 
+    async def runner_workspaces(self) -> list[str]:
+        rows = await self._database.fetch("select distinct workspace from runner")
+        return [workspace for (workspace,) in rows]
+
     async def stage(self, project: str, pieces: Sequence[pb.ContentPiece]) -> None:
         payload, described = bytearray(), {}
         for piece in pieces:

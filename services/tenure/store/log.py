@@ -12,6 +12,7 @@ from tenure.store.commit import Commit
 from tenure.store.contents import Contents
 from tenure.store.database import Database
 from tenure.store.events import Events
+from tenure.store.links import Links
 from tenure.store.sessions import Head, Sessions
 
 Decide = Callable[[Head], Awaitable[Commit | None]]
@@ -27,7 +28,7 @@ class Log:
         is_busy: Callable[[], bool] = never,
     ) -> None:
         self.sessions, self.events = Sessions(database, is_busy), Events(database)
-        self.contents = Contents(database)
+        self.contents, self.links = Contents(database), Links(database)
         self.appender, self.announce = Appender(database, announce), announce
 
     async def fold(self, session: pb.Session) -> History:

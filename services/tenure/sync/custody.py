@@ -16,7 +16,7 @@ from tenure.store.validating import LogValidators
 
 POLL_S = 0.02
 
-Welcome = Callable[[pb.SessionArrived], Awaitable[pb.SessionArrived]]
+Welcome = Callable[[pb.WelcomeRequest], Awaitable[pb.WelcomeResponse]]
 
 
 class Custody:
@@ -71,7 +71,7 @@ class Custody:
             session = head.session
             if not session.copy:
                 return None
-            granted = await self._welcome(moves.settings_of(session, request.directory))
+            welcome = await self._welcome(moves.welcome_request(session, request.directory))
             # An earlier release may have stored the copy, unchecked.
             await self._validators.check(session, session.last_seq, "")
             if request.validate_only:
@@ -80,7 +80,7 @@ class Custody:
             obstacle = moves.obstacle_to_adoption(session, history.last_event, self._workspace)
             if obstacle and not force:
                 raise obstacle
-            events = moves.arrival(session, history, granted, self._workspace if obstacle else "")
+            events = moves.arrival(session, history, welcome, self._workspace if obstacle else "")
             return Commit(session, events, phase=pb.PHASE_SAFE)
 
         head, after = await self._log.amend(request.session_id, project, decide, of_copies=True)

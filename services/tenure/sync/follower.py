@@ -9,12 +9,12 @@ from contextlib import aclosing
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
+from tenure.core.following import SILENCE_S
 from tenure.hosting.config_files import ConfigFile
 from tenure.sync.sides import Here, Peer, Side, absorb
 
 FIRST_PAUSE_S = 0.1
 MAX_PAUSE_S = 10
-SILENCE_S = 30
 RETRY_PROBLEMS_S = 60
 SHOWN_PROBLEMS = 100
 # A new stream, from what is here now, mends these.
@@ -60,8 +60,8 @@ class Follower:
     async def _follow(self, peer: Side) -> None:
         """Returns when the stream is to be begun anew."""
         here, request = self._here, pb.HistoryRequest(own_only=True, follow=True)
-        # Before the costly part: the peer may be away for days.
-        self.link.workspace = (await peer.locate("any")).workspace
+        there = await peer.locate("any")  # Before the costly part: the peer may be away for days.
+        self.link.workspaces[:] = sorted({there.workspace, *there.runner_workspaces})
         await self._tell_of_splits(peer)
         async for tips in here.exchange.tips(here.project):
             request.known.update({tip.session_id: tip.last_seq for tip in tips})

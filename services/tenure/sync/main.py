@@ -15,7 +15,6 @@ from tenure.hosting.telemetry import traced
 from tenure.hosting.workspace import workspace_name
 from tenure.rpc import Metadata, decode_error
 from tenure.store.exchange import Exchange
-from tenure.store.links import Links
 from tenure.store.log import Log
 from tenure.store.runners import Runners
 from tenure.store.tokens import Role, Tokens
@@ -34,7 +33,7 @@ WELCOME_S = 10
 
 async def serve_sync(host: Host, address: str) -> None:
     replica_id, workspace = new_id("sync"), workspace_name(host.at_start)
-    log, exchange, links = Log(host.database), Exchange(host.database), Links(host.database)
+    log, exchange = Log(host.database), Exchange(host.database)
     async with (
         service_credentials(Tokens(host.database), host.stopping) as credentials,
         Background() as background,
@@ -45,8 +44,8 @@ async def serve_sync(host: Host, address: str) -> None:
         custody = Custody(log, validators, workspace, welcome, background)
         replayer = Replayer(log, exchange, validators, workspace)
         here = Here(log, exchange, replayer, custody, workspace)
-        followers = Followers(replica_id, links, here, host.config, background)
-        service = SyncService(here, host.config, links, followers)
+        followers = Followers(replica_id, log.links, here, host.config, background)
+        service = SyncService(here, host.config, log.links, followers)
         await listener.start(Served(SYNC_SERVICE, [service], [Role.CLIENT], OTHER_ROLES))
         background.spawn(followers.keep_forever())
         announce_ready("sync", replica_id, listener.address)
@@ -54,8 +53,8 @@ async def serve_sync(host: Host, address: str) -> None:
 
 
 async def _welcome(
-    host: Host, credentials: Metadata, workspace: str, wanted: pb.SessionArrived
-) -> pb.SessionArrived:
+    host: Host, credentials: Metadata, workspace: str, request: pb.WelcomeRequest
+) -> pb.WelcomeResponse:
     """Only a runner sees the workspace's files and keys."""
     address = await Runners(host.database).any_address(workspace)
     if address is None:
@@ -63,9 +62,8 @@ async def _welcome(
         raise TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, message)
     async with host.dial(address) as channel:
         try:
-            answer = await RunnerServiceStub(channel).Welcome(
-                pb.WelcomeRequest(wanted=wanted), metadata=traced(credentials), timeout=WELCOME_S
+            return await RunnerServiceStub(channel).Welcome(
+                request, metadata=traced(credentials), timeout=WELCOME_S
             )
         except grpc.aio.AioRpcError as error:
             raise decode_error(error, address) from None
-    return answer.granted

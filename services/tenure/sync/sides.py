@@ -92,11 +92,13 @@ class Here:
 
     async def locate(self, session_id: str) -> pb.LocateResponse:
         head = await self.log.sessions.find(session_id)
-        if head is None or head.session.project != self.project:
-            return pb.LocateResponse(workspace=self.workspace)
-        return pb.LocateResponse(
-            workspace=self.workspace, session=head.session, copy_id=birth_of(head.session)
+        found = pb.LocateResponse(
+            workspace=self.workspace, runner_workspaces=await self.exchange.runner_workspaces()
         )
+        if head and head.session.project == self.project:
+            found.session.CopyFrom(head.session)
+            found.copy_id = birth_of(head.session)
+        return found
 
     async def hand_over(self, request: pb.HandOverRequest) -> pb.Session:
         return await self.custody.hand_over(self.project, request)

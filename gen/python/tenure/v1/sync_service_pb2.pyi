@@ -202,13 +202,11 @@ class Link(_message.Message):
     HEARD_TIME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
-    WORKSPACE_FIELD_NUMBER: _builtins.int
+    WORKSPACES_FIELD_NUMBER: _builtins.int
     peer: _builtins.str
     state: Global___LinkState.ValueType
     events_behind: _builtins.int
     """Events that the peer had yet to send when it was last heard."""
-    workspace: _builtins.str
-    """The peer's; empty until it has answered."""
     @_builtins.property
     def lag(self) -> _duration_pb2.Duration:
         """How old the last events were when they were stored here; 0 once there has been nothing new for
@@ -225,6 +223,10 @@ class Link(_message.Message):
     def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]:
         """Sessions that are passed over, up to 100."""
 
+    @_builtins.property
+    def workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The peer's; none until it has answered."""
+
     def __init__(
         self,
         *,
@@ -235,11 +237,11 @@ class Link(_message.Message):
         heard_time: _timestamp_pb2.Timestamp | None = ...,
         error: _error_pb2.Failure | None = ...,
         problems: _abc.Iterable[Global___Problem] | None = ...,
-        workspace: _builtins.str = ...,
+        workspaces: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "heard_time", b"heard_time", "lag", b"lag"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "events_behind", b"events_behind", "heard_time", b"heard_time", "lag", b"lag", "peer", b"peer", "problems", b"problems", "state", b"state", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "events_behind", b"events_behind", "heard_time", b"heard_time", "lag", b"lag", "peer", b"peer", "problems", b"problems", "state", b"state", "workspaces", b"workspaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,6 +691,7 @@ class LocateResponse(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     COPY_ID_FIELD_NUMBER: _builtins.int
+    RUNNER_WORKSPACES_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """This deployment's."""
     copy_id: _builtins.int
@@ -697,16 +700,21 @@ class LocateResponse(_message.Message):
     def session(self) -> _session_pb2.Session:
         """Unset if it has none with this id."""
 
+    @_builtins.property
+    def runner_workspaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that have runners in this deployment, which may include `workspace`."""
+
     def __init__(
         self,
         *,
         workspace: _builtins.str = ...,
         session: _session_pb2.Session | None = ...,
         copy_id: _builtins.int = ...,
+        runner_workspaces: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "session", b"session", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "runner_workspaces", b"runner_workspaces", "session", b"session", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -168,11 +168,11 @@ export declare type Link = Message<"tenure.v1.Link"> & {
   problems: Problem[];
 
   /**
-   * The peer's; empty until it has answered.
+   * The peer's; none until it has answered.
    *
-   * @generated from field: string workspace = 8;
+   * @generated from field: repeated string workspaces = 8;
    */
-  workspace: string;
+  workspaces: string[];
 };
 
 /**
@@ -628,6 +628,13 @@ export declare type LocateResponse = Message<"tenure.v1.LocateResponse"> & {
    * @generated from field: int64 copy_id = 3;
    */
   copyId: bigint;
+
+  /**
+   * Those that have runners in this deployment, which may include `workspace`.
+   *
+   * @generated from field: repeated string runner_workspaces = 4;
+   */
+  runnerWorkspaces: string[];
 };
 
 /**
