@@ -24,7 +24,7 @@ Status = health_pb2.HealthCheckResponse
 
 
 class Health:
-    """Ready while Postgres answers and the process is not stopping. `liveness` always serves.
+    """Ready while the primary answers and the process is not stopping. `liveness` always serves.
 
     Postgres is asked only when someone asks us, so that an idle service stays idle.
     """
@@ -65,7 +65,8 @@ class Health:
         return Status.NOT_SERVING
 
     async def _ask_once(self, askers: list[None]) -> list[bool]:
-        return [bool(await self._database.fetch("select 1"))] * len(askers)
+        await self._database.check_primary()
+        return [True] * len(askers)
 
 
 async def serve_probes(address: str, database: Database, stopping: asyncio.Event) -> None:

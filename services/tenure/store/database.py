@@ -33,6 +33,11 @@ CONNECTION_DEFAULTS = {
 }
 # Lost connections, deadlocks and shutdowns: a new try may go through.
 TRANSIENT_STATES = ("08", "40", "57P")
+# A server with a synchronous standby answers a commit only when the standby has it, and all before.
+AWAIT_STANDBY = """
+select pg_logical_emit_message(true, 'tenure', '')
+where current_setting('synchronous_standby_names') <> ''
+"""
 # The password ends at its first @ or /. The rest of it would be taken for a host or a database.
 STRAY_AT = re.compile(r"\w+://[^@/]*[@/][^?]*@")
 
@@ -49,7 +54,11 @@ def connection_settings(url: str) -> dict[str, Any]:
     with suppress(psycopg.ProgrammingError):
         settings = conninfo_to_dict(url)
         if re.fullmatch(r"[\d,]*", str(settings.get("port", ""))) and not STRAY_AT.match(url):
-            return CONNECTION_DEFAULTS | settings
+            # Only with a choice of hosts. A pooler answers this question from memory, so it would
+            # go on calling a server a standby after its promotion.
+            several = "," in str(settings.get("host") or settings.get("hostaddr"))
+            choice = {"target_session_attrs": "read-write"} if several else {}
+            return CONNECTION_DEFAULTS | choice | settings
     raise TenureError(
         pb.ERROR_REASON_BAD_CONFIG,
         "TENURE_DATABASE_URL is not a URL like postgresql://user:password@host/database; "
@@ -62,37 +71,69 @@ def unavailable(error: Exception) -> TenureError:
     return TenureError(pb.ERROR_REASON_DATABASE_UNAVAILABLE, f"cannot reach the database: {cause}")
 
 
+class _Connection(psycopg.AsyncConnection):
+    """Notices a commit whose wait for the standby was cancelled.
+
+    Postgres reports such a commit as a success, with only a warning, though a failover may lose it.
+    """
+
+    unreplicated = False
+
+    def hear(self, notice: psycopg.errors.Diagnostic) -> None:
+        self.unreplicated |= notice.source_function == "SyncRepWaitForLSN"
+
+
 class Database:
-    def __init__(self, pool: AsyncConnectionPool) -> None:
+    def __init__(self, pool: AsyncConnectionPool[_Connection]) -> None:
         self._pool = pool
         # The pool takes turns among its connections. The one used last answers sooner, as its
         # server is still in the processor's caches, so it is held while nobody else wants one.
-        self._warm: psycopg.AsyncConnection | None = None
+        self._warm: _Connection | None = None
         self._users = 0
         self.failures = 0
 
     async def fetch(self, query: LiteralString, parameters: Parameters = ()) -> list[Row]:
         """Run one statement as its own transaction.
 
-        If the connection dies it runs again, though it may have committed: every statement in
-        this package is safe to repeat.
+        If the connection dies, or the server is no longer the primary, it runs again, though it may
+        have committed: every statement in this package is safe to repeat.
         """
         loop = asyncio.get_running_loop()
         deadline = loop.time() + PATIENCE_S
         while True:
             try:
                 return await self._fetch_once(query, parameters)
-            except psycopg.OperationalError as error:
-                if error.sqlstate and not error.sqlstate.startswith(TRANSIENT_STATES):
+            except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                    await self._reconnect()
+                elif error.sqlstate and not error.sqlstate.startswith(TRANSIENT_STATES):
                     raise
                 self.failures += 1
                 if loop.time() > deadline:
                     raise unavailable(error) from error
                 await asyncio.sleep(RETRY_PAUSE_S)
 
+    async def check_primary(self) -> None:
+        """Raise unless a server that takes writes answers. A read-only one refuses this lock."""
+        await self.fetch("select from token where false for key share")
+
+    async def await_standby(self) -> None:
+        """Wait until all that has been read so far would outlive a failover.
+
+        A commit can be read before the standby has it, if its wait was cancelled or Postgres
+        restarted. So call this before telling anyone that a change has been made already.
+        """
+        await self.fetch(AWAIT_STANDBY)
+
     async def aclose(self) -> None:
-        if self._warm:
-            await self._pool.putconn(self._warm)
+        warm, self._warm = self._warm, None
+        if warm:
+            await self._pool.putconn(warm)
+
+    async def _reconnect(self) -> None:
+        """Drop every connection, since reads from a former primary would be out of date."""
+        await self._pool.drain()
+        await self.aclose()
 
     async def _fetch_once(self, query: LiteralString, parameters: Parameters) -> list[Row]:
         connection, self._warm = self._warm, None
@@ -101,6 +142,9 @@ class Database:
             connection = connection or await self._pool.getconn()
             cursor = await connection.execute(query, parameters or None, binary=True)
             rows = await cursor.fetchall() if cursor.rownumber is not None else []
+            while connection.unreplicated:
+                connection.unreplicated = False
+                await connection.execute(AWAIT_STANDBY)
             if self._users == 1:
                 connection, self._warm = None, connection
             return rows
@@ -114,13 +158,14 @@ class Database:
 async def open_database(url: str, pool_size: int = 1) -> AsyncIterator[Database]:
     async with (
         AsyncConnectionPool(
+            connection_class=_Connection,
             kwargs=connection_settings(url) | {"autocommit": True},
             min_size=min(pool_size, 3),
             max_size=pool_size,
             # The pool backs off for ever longer. Giving up early lets the next statement ask again.
             timeout=0.5,
             reconnect_timeout=0.5,
-            configure=_suit_a_pooler,
+            configure=_configure,
             open=False,
         ) as pool,
         aclosing(Database(pool)) as database,
@@ -128,8 +173,15 @@ async def open_database(url: str, pool_size: int = 1) -> AsyncIterator[Database]
         yield database
 
 
-async def _suit_a_pooler(connection: psycopg.AsyncConnection) -> None:
-    """A pooler, which makes up the server's process id, may lose prepared statements."""
-    cursor = await connection.execute("select pg_backend_pid()")
-    if await cursor.fetchone() != (connection.info.backend_pid,):
+async def _configure(connection: _Connection) -> None:
+    cursor = await connection.execute(
+        "select pg_backend_pid(), current_setting('transaction_read_only')::boolean"
+    )
+    [(server_pid, read_only)] = await cursor.fetchall()
+    if read_only:
+        await connection.close()
+        raise psycopg.OperationalError("the server is read-only")
+    connection.add_notice_handler(connection.hear)
+    # A pooler, which makes up the server's process id, may lose prepared statements.
+    if server_pid != connection.info.backend_pid:
         connection.prepare_threshold = None

@@ -27,6 +27,7 @@ class Log:
         announce: Announce = lambda *_: None,
         is_busy: Callable[[], bool] = never,
     ) -> None:
+        self._database = database
         self.sessions, self.events = Sessions(database, is_busy), Events(database)
         self.contents, self.links = Contents(database), Links(database)
         self.appender, self.announce = Appender(database, announce), announce
@@ -78,6 +79,7 @@ class Log:
             if head.session.copy and not of_copies:
                 raise session_moved(head.session)
             if (commit := await decide(head)) is None:
+                await self._database.await_standby()  # This may be the repeat of a call.
                 return head, None
             outcome = await self.appender.append(commit)
             if outcome is Refusal.DUPLICATE:

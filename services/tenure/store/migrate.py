@@ -1,5 +1,6 @@
 """Brings a database to this release's schema."""
 
+import time
 from pathlib import Path
 
 import psycopg
@@ -16,6 +17,12 @@ MIGRATIONS = next(
     path for path in (_PACKAGE / "migrations", _PACKAGE.parents[1] / "migrations") if path.is_dir()
 )
 
+# A migration that waits for a table holds up all who come after it. So it soon gives way, before
+# Postgres would look for a deadlock, and tries again.
+LOCK_WAIT = "500ms"
+LOCK_ATTEMPTS = 60
+PAUSE_S = 0.5
+
 
 def migrate(url: str) -> str:
     """Return the revision that the database is now at. Safe to run twice at once.
@@ -26,15 +33,21 @@ def migrate(url: str) -> str:
     settings = connection_settings(url)
     try:
         with psycopg.connect(**settings, prepare_threshold=None) as connection:
-            if (revision := _revision(connection)) >= REVISION:
-                return revision
-            _upgrade(connection)
-    except psycopg.OperationalError as error:
+            for _ in range(LOCK_ATTEMPTS):
+                if (revision := _revision(connection)) >= REVISION:
+                    return revision
+                try:
+                    _upgrade(connection)
+                    return REVISION
+                except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
+                    time.sleep(PAUSE_S)
+    except (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction) as error:
         raise unavailable(error) from error
     except psycopg.ProgrammingError as error:
         message = f"cannot migrate the database: {error.diag.message_primary}"
         raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message) from error
-    return REVISION
+    message = "cannot migrate the database: a long transaction, such as a backup, holds its tables"
+    raise TenureError(pb.ERROR_REASON_DATABASE_UNAVAILABLE, message)
 
 
 def _revision(connection: psycopg.Connection) -> str:
@@ -55,6 +68,7 @@ def _upgrade(connection: psycopg.Connection) -> None:
     try:
         with engine.begin() as transaction:
             connection.execute("select pg_advisory_xact_lock(hashtext('tenure_migrate'))")
+            connection.execute(f"set local lock_timeout = '{LOCK_WAIT}'")
             config = Config(attributes={"connection": transaction})
             config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
