@@ -1,5 +1,6 @@
 """Instruction files and skills, as people write and save them."""
 
+import asyncio
 import os
 import threading
 
@@ -12,6 +13,7 @@ from tenure.testing import Call, Reply
 from tests.support.chat import Chat, compact
 from tests.support.prose import english
 from tests.support.shell import Shell
+from tests.support.waiting import pid_in
 
 RULE = "Pkg uses tabs."
 READ = Call("read", path="pkg/src/a.py")
@@ -87,6 +89,7 @@ def test_what_is_unreadable_is_skipped_and_each_run_says_so_once(
 ):
     skills = directory / ".agents/skills"
     save(skills, {"good/SKILL.md": "Works.", "binary/SKILL.md": bytes(100), "README.md": "Hi."})
+    save(skills, {"empty/SKILL.md": "\n"})
     save(tmp_path, {"outside/SKILL.md": "SECRET"})
     (skills / "linked").symlink_to(tmp_path / "outside")
     (skills / "broken").symlink_to("nowhere")
@@ -100,7 +103,10 @@ def test_what_is_unreadable_is_skipped_and_each_run_says_so_once(
         lines = tenure("run", "go", "--session", "skipping").stderr.splitlines()
         assert [line.partition(":")[0] for line in lines if line.startswith("left out")] == [
             f"left out {directory}/CLAUDE.md",
-            *(f"left out the skill {name}" for name in ("binary", "broken", "linked", "pipe")),
+            *(
+                f"left out the skill {name}"
+                for name in ("binary", "broken", "empty", "linked", "pipe")
+            ),
         ]
     assert model.requests[-1].texts("tool")[-1].startswith("Works.")
     assert "SECRET" not in str(model.requests[-1].messages)
@@ -135,6 +141,21 @@ async def test_nested_instructions_outlast_a_checkpoint_and_follow_their_file(
     (directory / "pkg/AGENTS.md").write_text("Now spaces.")
     await chat.call(READ)
     assert times_shown(chat, "Now spaces.") == 1
+
+
+async def test_nested_instructions_are_not_repeated_by_a_runner_that_takes_over(
+    new_cluster, model, directory, package
+):
+    cluster = new_cluster(runners=2)
+    async with cluster.client() as client:
+        chat = await Chat.create(client, model, directory)
+        slow = Call("bash", command="cd pkg; echo $$ > ../pid; sleep 600")
+        chat.script(Reply(calls=[READ]), Reply(calls=[slow]), Reply(calls=[READ]), "done")
+        await chat.prompt(auto_approve=True)
+        await pid_in(directory / "pid")
+        cluster.runner((await chat.get()).owner_id).kill()
+        await chat.settled()
+    assert [str(request.messages).count(RULE) for request in chat.requests] == [0, 1, 1, 1]
 
 
 async def test_nested_instructions_are_shown_when_their_call_brings_on_a_checkpoint(
@@ -181,6 +202,8 @@ async def test_files_are_read_off_the_loop_and_only_after_a_change(tmp_path, mon
     for text in ("One.", "Another."):
         assert await cache.get(load, f"{tmp_path}/skills") != [text]
         save(tmp_path, {"skills/a/SKILL.md": text})
-        assert await cache.get(load, f"{tmp_path}/skills") == [text] == without_waiting()
+        at_once = await asyncio.gather(*(cache.get(load, f"{tmp_path}/skills") for _ in range(5)))
+        assert at_once == [[text]] * 5
+        assert without_waiting() == [text]
     assert len(threads) == 3
     assert threading.current_thread() not in threads

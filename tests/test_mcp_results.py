@@ -1,12 +1,19 @@
 """What the model gets of an MCP result."""
 
+import json
 from base64 import b64encode
+from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from tenure import v1 as pb
+from tenure.hosting.config import McpConfig
+from tenure.runner.tools import mcp_client
 from tenure.runner.tools.base import Effects, ToolError
 from tenure.runner.tools.mcp_results import output_of
+from tests.support import raw_mcp_server
 from tests.support.chat import PDF, PNG
 
 
@@ -56,3 +63,21 @@ def test_an_error_keeps_all_its_output():
     with pytest.raises(ToolError) as raised:
         shown(text("No."), structuredContent={"code": 7}, isError=True)
     assert raised.value.output == 'No.\n{"code":7}'
+
+
+async def test_a_large_image_fits_in_one_server_sent_event():
+    async def as_event(request):
+        if request.method != "POST" or "id" not in (
+            asked := json.loads(await request.content.read())
+        ):
+            return web.Response(status=202 if request.method == "POST" else 405)
+        answer = json.dumps({"jsonrpc": "2.0", **raw_mcp_server.reply(asked)})
+        return web.Response(text=f"data: {answer}\n\n", content_type="text/event-stream")
+
+    image = PNG.ljust(900_000)
+    block = {"type": "image", "mimeType": "image/png", "data": b64encode(image).decode()}
+    async with RawTestServer(as_event) as server, AsyncExitStack() as stack:
+        config = McpConfig(url=str(server.make_url("/mcp")))
+        client = await mcp_client.connect(config, None, stack)
+        result = await mcp_client.call_tool(client, "give", {"content": [block]})
+    assert shown(**result) == ("", [image])

@@ -33,8 +33,7 @@ def picture() -> Image:
 
 
 @server.tool()
-async def large_picture(size: int, context: Context) -> Image:
-    await context.report_progress(1)  # So that, over HTTP, the answer is a stream of events.
+def large_picture(size: int) -> Image:
     return Image(data=b"\x89PNG\r\n\x1a\n".ljust(size), format="png")
 
 

@@ -33,25 +33,32 @@ def call(name, arguments, capabilities):
     return {"content": [{"type": "text", "text": json.dumps(answer)}]}
 
 
+def reply(request, tools=(), capabilities=()):
+    match request["method"]:
+        case "initialize":
+            result = {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": "raw", "version": "1"},
+            }
+        case "tools/list":
+            result = {"tools": [*OWN_TOOLS, *tools]}
+        case "tools/call":
+            params = request["params"]
+            result = call(params["name"], params.get("arguments", {}), capabilities)
+        case _:
+            return {"id": request["id"], "error": {"code": -32601, "message": "unknown method"}}
+    return {"id": request["id"], "result": result}
+
+
 def serve(tools):
     capabilities = {}
     while line := sys.stdin.readline():
-        match request := json.loads(line):
-            case {"method": "initialize", "params": params}:
-                capabilities = params["capabilities"]
-                result = {
-                    "protocolVersion": "2025-06-18",
-                    "capabilities": {"tools": {}},
-                    "serverInfo": {"name": "raw", "version": "1"},
-                }
-                send(id=request["id"], result=result)
-            case {"method": "tools/list"}:
-                send(id=request["id"], result={"tools": [*OWN_TOOLS, *tools]})
-            case {"method": "tools/call", "params": params}:
-                result = call(params["name"], params.get("arguments", {}), capabilities)
-                send(id=request["id"], result=result)
-            case {"id": _}:
-                send(id=request["id"], error={"code": -32601, "message": "unknown method"})
+        request = json.loads(line)
+        if request["method"] == "initialize":
+            capabilities = request["params"]["capabilities"]
+        if "id" in request:
+            send(**reply(request, tools, capabilities))
 
 
 def config(name, tools=(), settings=""):

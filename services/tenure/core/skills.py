@@ -28,8 +28,8 @@ def parse_skill(folder: str, text: str) -> Skill:
     fields = {}
     if match := FRONT_MATTER.match(text, endpos=FRONT_MATTER_CHARACTERS):
         fields, text = _fields(match[1]), text[match.end() :].strip()
-    name = fields.get("name") or folder.rpartition("/")[2]
-    description = fields.get("description") or text.partition("\n")[0].lstrip("# ")
+    name = fields.get("name", "").partition("\n")[0] or folder.rpartition("/")[2]
+    description = fields.get("description") or text.lstrip("#- \n").partition("\n")[0]
     return Skill(one_line(name, NAME_WIDTH), one_line(description, DESCRIPTION_WIDTH), folder, text)
 
 

@@ -52,11 +52,13 @@ def read_skills(folder: str, watched: Watched, boundary: str, home: str) -> Skil
     for name in names:
         own_folder, path = f"{folder}/{name}", f"{folder}/{name}/SKILL.md"
         if watched.add(path):
-            text = read_text(path, watched, boundary, home)
+            text = read_text(path, watched, boundary, home) or Unreadable("is empty")
+        elif os.path.exists(own_folder):
+            continue  # It is something other than a skill.
         else:
-            text = "" if os.path.exists(own_folder) else Unreadable("is behind a broken link")
+            text = Unreadable("is behind a broken link")
         if isinstance(text, Unreadable):
             found.omissions.append(omission(f"the skill {name}", f"{path} {text.why}"))
-        elif text:
+        else:
             found.skills.append(parse_skill(well_formed(own_folder), text))
     return found

@@ -67,6 +67,7 @@ class FileCache:
         self._kept = TTLCache[Hashable, tuple[Watched, Any]](
             KEPT_BYTES, KEPT_S, getsizeof=lambda entry: entry[0].weight()
         )
+        self._loading: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def get(self, load: Callable[..., T], path: str, *arguments: Hashable) -> T | None:
         """What `load(path, watched, *arguments)` gives, or None if there is nothing at the path.
@@ -76,6 +77,8 @@ class FileCache:
         if _version_of(path) is None:
             return None
         loop, key = asyncio.get_running_loop(), (load, path, arguments)
+        if under_way := self._loading.get(key):  # Many sessions may share a directory.
+            await asyncio.wait([under_way])
         result: T
         if kept := self._kept.get(key):
             watched, result = kept
@@ -86,7 +89,11 @@ class FileCache:
                 return result
         watched = Watched()
         watched.add(path)
-        result = await loop.run_in_executor(self._threads, load, path, watched, *arguments)
+        self._loading[key] = loop.run_in_executor(self._threads, load, path, watched, *arguments)
+        try:
+            result = await self._loading[key]
+        finally:
+            self._loading.pop(key, None)
         if watched.settled:
             self._kept[key] = watched, result
         return result
