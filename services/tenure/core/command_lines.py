@@ -8,6 +8,16 @@ _WORD = rf"""(?:{_BARE}|'[^']*+'|"[^"$`\\!]*+")++"""
 _HARMLESS_REDIRECTION = r"(?:2>&1|[12]?>[ \t]?/dev/null)(?=[\s;&|]|$)"
 _TOKEN = re.compile(rf"[ \t]*+(?:({_HARMLESS_REDIRECTION})|({_WORD})|(&&|\|\||[;|\n]))")
 _MAY_BEGIN_A_COMMAND = re.compile(r"[;&|\n(){}`<>]")
+_QUOTING = re.compile(r"""\\\n|\$?["']|\\""")
+_SUBSTITUTION = re.compile(r"\$\([^()]*+\)|\$\{[^{}]*+\}|`[^`]*+`")
+_QUOTED = re.compile(r"""'[^']*+'|"[^"]*+\"""")
+_REDIRECTION = re.compile(r"\d?&?[<>]{1,3}&?[ \t]*+[^\s;&|<>()]++")
+_OPERATOR = re.compile(r"[;&|<>]+")
+# Programs that take a command line as one argument, as in `bash -c 'rm x'`.
+_TAKE_A_LINE = frozenset(
+    {"sh", "bash", "dash", "zsh", "ksh", "fish", "eval", "su", "ssh", "env", "watch", "trap"}
+    | {"flock", "script", "parallel", "nix-shell", "--exec", "foreach"}
+)
 
 
 def plain_commands(line: str) -> list[str] | None:
@@ -16,6 +26,38 @@ def plain_commands(line: str) -> list[str] | None:
     None if it has anything else, such as a variable, a substitution or a redirection: what it
     would do then cannot be told from its text.
     """
+    commands = _plain_words(line)
+    return None if commands is None else [" ".join(words) for words in commands]
+
+
+def possible_commands(line: str) -> list[list[str]]:
+    """The words of whatever in the line may be a command. It errs towards too many."""
+    commands = _plain_words(line)
+    if commands is None:
+        # The first reading finds the commands inside quotes and substitutions. The second finds
+        # the command around them, as in `git -C "$(pwd)" push`.
+        return _split_anywhere(line) + _split_anywhere(_with_simple_words(line))
+    passing_on = [
+        words for words in commands if not _TAKE_A_LINE.isdisjoint(map(program_name, words))
+    ]
+    return commands + [inner for words in passing_on for inner in _split_anywhere(" ".join(words))]
+
+
+def program_name(word: str) -> str:
+    return word.rpartition("/")[2]
+
+
+def has_operator(line: str) -> bool:
+    """Whether it chains, pipes or redirects, outside quotes."""
+    return bool(_OPERATOR.search(_QUOTED.sub("", line)))
+
+
+def evenly_spaced(line: str) -> str:
+    """Without quotes, and with one space around each word and operator."""
+    return " ".join(_OPERATOR.sub(r" \g<0> ", _QUOTING.sub("", line)).split())
+
+
+def _plain_words(line: str) -> list[list[str]] | None:
     commands: list[list[str]] = [[]]
     line, position = line.strip(" \t\n"), 0
     while position < len(line):
@@ -26,15 +68,19 @@ def plain_commands(line: str) -> list[str] | None:
         elif token[3]:
             commands.append([])
         position = token.end()
-    return [" ".join(words) for words in commands if words]
+    return [words for words in commands if words]
 
 
-def possible_commands(line: str) -> list[str]:
-    """Whatever in the line may be a command. It errs towards too many."""
-    if (plain := plain_commands(line)) is not None:
-        return plain
-    unquoted = re.sub(r"""\\\n|["'\\]""", "", line)
-    return [" ".join(piece.split()) for piece in _MAY_BEGIN_A_COMMAND.split(unquoted)]
+def _split_anywhere(line: str) -> list[list[str]]:
+    pieces = _MAY_BEGIN_A_COMMAND.split(_QUOTING.sub("", line))
+    return [words for piece in pieces if (words := piece.split())]
+
+
+def _with_simple_words(line: str) -> str:
+    """Without redirections, and with each substitution or quoted text as one plain word."""
+    line = _SUBSTITUTION.sub("_", line).replace("{}", "_")
+    line = _QUOTED.sub(lambda quoted: re.sub(r"[\s;&|(){}<>]", "_", quoted[0]), line)
+    return _REDIRECTION.sub(" ", line.replace("\\ ", "_"))
 
 
 def _uniform(word: str) -> str:

@@ -1,15 +1,15 @@
 """What a tool may do: by the rules of the config or, where none applies, by default."""
 
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from tenure.core.command_lines import plain_commands, possible_commands
+from tenure.core import command_patterns, path_patterns
+from tenure.core.command_lines import possible_commands
+from tenure.core.path_patterns import matches
 
 RULE = re.compile(r"([A-Za-z0-9_*-]+)(?:\((.+)\))?", re.DOTALL)
 # Whose rules hold for a tool beside its own. Otherwise one would be a way round the other.
@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     def parse(cls, verdict: Verdict, text: str) -> Self:
         parts = RULE.fullmatch(text)
         assert parts is not None
-        return cls(verdict, parts[1], parts[2])
+        return cls(verdict, parts[1], parts[2] and parts[2].strip())
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -43,11 +43,6 @@ def is_within(path: str, directory: str) -> bool:
 def is_secret(path: str) -> bool:
     name = path.rpartition("/")[2].lower()  # Some file systems ignore case.
     return name == ".env" or name.startswith(".env.")
-
-
-def matches(text: str, pattern: str) -> bool:
-    """`*` stands for any text, and nothing else is special."""
-    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 @dataclass(frozen=True)
@@ -98,18 +93,11 @@ class Permissions:
     def _covers(self, rule: Rule, path: str) -> bool:
         if rule.pattern is None:
             return True
-        pattern = posixpath.normpath(rule.pattern)
-        if pattern.partition("/")[0] in (".", ".."):
-            pattern = posixpath.normpath(f"{self.directory}/{pattern}")
-        if not pattern.startswith("/"):
-            if not is_within(path, self.directory):
-                return False
-            path = path.removeprefix(self.directory).lstrip("/")
-        # A rule about a folder is about all that is in it, and the other way round.
-        pattern = pattern.rstrip("/")
-        return matches(path, pattern) or any(
-            matches(f"{path}/", each) for each in (pattern, f"{pattern}/*")
-        )
+        inside = is_within(path, self.directory)
+        relative = path.removeprefix(self.directory).lstrip("/") if inside else None
+        broadly = rule.verdict is not Verdict.ALLOW
+        pattern = path_patterns.compile_pattern(rule.pattern, self.directory, broadly=broadly)
+        return pattern.covers(path, relative)
 
 
 def _about(tool: str, rules: Sequence[Rule]) -> Iterator[Rule]:
@@ -125,21 +113,11 @@ def _command_verdict(line: str, rules: list[Rule]) -> Verdict:
     against = [rule for rule in rules if rule.verdict is not Verdict.ALLOW]
     possible = possible_commands(line) if against else []
     for rule in sorted(against, key=lambda rule: rule.verdict, reverse=True):
-        if rule.pattern is None or any(_mentions(each, rule.pattern) for each in possible):
+        if rule.pattern is None or command_patterns.may_run(line, possible, rule.pattern):
             return rule.verdict
-    allowed = [rule.pattern or "*" for rule in rules if rule.verdict is Verdict.ALLOW]
-    if "*" in allowed or (line in allowed and "*" not in line):
-        return Verdict.ALLOW
-    commands = plain_commands(line) if allowed else None
-    if commands and all(any(_is(command, pattern) for pattern in allowed) for command in commands):
-        return Verdict.ALLOW
-    return Verdict.ASK
-
-
-def _is(command: str, pattern: str) -> bool:
-    return matches(command, pattern) or matches(f"{command} ", pattern)  # `git *` has `git`.
-
-
-def _mentions(command: str, pattern: str) -> bool:
-    """Also behind a wrapper or a path, as in `sudo rm` and `/bin/rm`."""
-    return any(_is(command, before + pattern) for before in ("", "* ", "*/"))
+    allowed = [
+        "*" if rule.pattern is None else rule.pattern
+        for rule in rules
+        if rule.verdict is Verdict.ALLOW
+    ]
+    return Verdict.ALLOW if command_patterns.runs_only(line, allowed) else Verdict.ASK

@@ -1,6 +1,7 @@
 """The config documents: their keys and their defaults."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,8 +18,9 @@ from pydantic_core import PydanticCustomError
 
 from tenure.core import ids, notes
 from tenure.core.family import DEFAULT_AGENT
-from tenure.core.permissions import RULE
+from tenure.core.permissions import RULE, Rule, Verdict
 from tenure.core.quirks import Quirk
+from tenure.core.rule_checks import problem_of
 from tenure.hosting.vendors import VENDORS
 
 
@@ -44,6 +46,7 @@ QuirkName = Annotated[Quirk, Field(strict=False)]
 RuleText = Annotated[str, _matching(f"(?s){RULE.pattern}", "like bash or bash(git *)")]
 ServerName = Annotated[str, _matching(r"[A-Za-z0-9_-]{1,32}", "1 to 32 letters, digits, _ and -")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable, not the key itself")]
+VariablePattern = Annotated[str, _matching(r"[\w*]+", "the name of a variable, which may have *")]
 
 
 class Table(BaseModel):
@@ -139,6 +142,10 @@ class CompactionConfig(Table):
         return {key: value for key, value in flat.items() if value is not None}
 
 
+class BashConfig(Table):
+    pass_env: list[VariablePattern] = []
+
+
 class ContextConfig(Table):
     skills: list[Folder] = []
     references: dict[Name, Folder] = {}
@@ -202,6 +209,7 @@ class Config(Table):
     permissions: PermissionsConfig = PermissionsConfig()
     mcp: dict[ServerName, McpConfig] = {}
     attachments: AttachmentsConfig = AttachmentsConfig()
+    bash: BashConfig = BashConfig()
     snapshots: bool = True
     tls: TlsConfig | None = None
     mesh: bool = False
@@ -217,6 +225,15 @@ class Config(Table):
     @classmethod
     def _has_the_default(cls, agents: dict[str, AgentConfig]) -> dict[str, AgentConfig]:
         return {DEFAULT_AGENT: AgentConfig()} | agents
+
+    def rule_problems(self) -> Iterator[str]:
+        """For each permission rule that can match nothing: its key, its text and why."""
+        tables = {f"agents.{name}.": agent.permissions for name, agent in self.agents.items()}
+        for prefix, table in {"": self.permissions, **tables}.items():
+            for verdict in Verdict:
+                for text in getattr(table, key := verdict.name.lower()):
+                    if why := problem_of(Rule.parse(verdict, text), self.agents, self.mcp):
+                        yield f"{prefix}permissions.{key}: {text} can match nothing: {why}"
 
     @property
     def key_variables(self) -> set[str]:

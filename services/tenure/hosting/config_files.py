@@ -37,7 +37,10 @@ def load_config(path: Path) -> Config:
                 providers[name] = settings
         if vendor.default_model and os.environ.get(vendor.key_variable or ""):
             document.setdefault("model", f"{name}/{vendor.default_model}")
-    return _validate(Config, document, path)
+    config = _validate(Config, document, path)
+    if problem := next(config.rule_problems(), None):
+        raise bad_config(path, problem)
+    return config
 
 
 def load_directory_config(directory: str) -> DirectoryConfig:
