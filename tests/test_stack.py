@@ -90,7 +90,7 @@ async def test_whatever_dies_is_started_again(tenure, model):
     assert [pid for pid in others if not is_gone(pid)] == []
 
 
-def test_a_changed_config_reaches_the_next_run_and_a_changed_key_says_how(tenure, model):
+def test_a_changed_config_or_key_reaches_the_next_run_and_other_settings_say_how(tenure, model):
     config = model.config() + 'api_key_env = "MY_KEY"\n'
     tenure.configure(config)
     model.script("s", "a", "b", "c")
@@ -98,8 +98,7 @@ def test_a_changed_config_reaches_the_next_run_and_a_changed_key_says_how(tenure
     tenure.configure(config.replace("scripted/model", "scripted/newer"))
     tenure("run", "hi", "--session", "s")
 
-    assert "MY_KEY has changed" in tenure.refuses("run", "hi", MY_KEY="new")
-    tenure("up", MY_KEY="new")
+    assert "OTEL_X has changed" in tenure.refuses("run", "hi", OTEL_X="1")
     tenure("run", "hi", "--session", "s", MY_KEY="new")
     assert [(r.body["model"], r.headers["authorization"]) for r in model.requests] == [
         ("model", "Bearer old"),

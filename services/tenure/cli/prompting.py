@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tenure import environments
 from tenure import v1 as pb
 from tenure.cli.common import (
     FOLLOW_PATIENCE_S,
@@ -87,21 +88,32 @@ def run(prompt: str, **given: Any) -> None:
         raise click.UsageError(f"--file {error.filename}: {error.strerror}") from None
     for file in files:  # Refuse it before a session is made.
         file_of(file.name, file.data)
+    environment, default_model = None, ""
     if not os.environ.get("TENURE_ADDRESS"):
         from tenure.cli.stack.control import prepare_for_run
 
-        prepare_for_run(
+        local = prepare_for_run(
             options.model,
             options.agent,
             say,
             may_exist=bool(options.session_id or options.continue_last),
         )
-    _run(prompt, files, options)
+        environment, default_model = local.environment, local.model
+    _run(prompt, files, options, environment, default_model)
 
 
 @with_client
-async def _run(client: Client, prompt: str, files: list[pb.Attachment], options: RunOptions) -> int:
-    session = await _find_or_create(client, options)
+async def _run(
+    client: Client,
+    prompt: str,
+    files: list[pb.Attachment],
+    options: RunOptions,
+    environment: dict[str, str] | None,
+    default_model: str,
+) -> int:
+    session = await _find_or_create(client, options, default_model)
+    if environment is not None:
+        environments.save(session, environment)
     client.patience_s = FOLLOW_PATIENCE_S
     conversation = Conversation(
         client, Transcript(as_json=options.as_json), approve_all=options.yes
@@ -130,7 +142,7 @@ async def _run(client: Client, prompt: str, files: list[pb.Attachment], options:
     return exit_code(session)
 
 
-async def _find_or_create(client: Client, options: RunOptions) -> pb.Session:
+async def _find_or_create(client: Client, options: RunOptions, default_model: str) -> pb.Session:
     directory = str(options.directory or Path.cwd())
     session = None
     if options.continue_last:
@@ -147,7 +159,7 @@ async def _find_or_create(client: Client, options: RunOptions) -> pb.Session:
         return await client.create_session(
             directory,
             session_id=options.session_id,
-            model=options.model,
+            model=options.model or default_model,
             agent=options.agent,
             budget=_budget(options, pb.SessionBudget()),
         )

@@ -1,9 +1,11 @@
 """Commands that act on a session."""
 
+import os
 from contextlib import aclosing
 
 import click
 
+from tenure import environments
 from tenure import v1 as pb
 from tenure.cli.common import (
     FAILED,
@@ -147,3 +149,5 @@ async def _oldest_approval(client: Client, session_id: str) -> str:
 async def rm(client: Client, session_id: str) -> None:
     """Stop a session and delete it for good."""
     await client.delete_session(session_id)
+    if not os.environ.get("TENURE_ADDRESS"):
+        environments.forget(session_id)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from tenure import v1 as pb
@@ -43,8 +44,8 @@ class Client(Connection):
         tools: Iterable[Tool[..., Any]] = (),
         patience_s: float = 30,
     ) -> None:
-        super().__init__(find_endpoint(address, token, tls), patience_s)
-        self._stub = SessionServiceStub(self._channel)
+        super().__init__(partial(find_endpoint, address, token, tls), patience_s)
+        self._stub = SessionServiceStub(self._channel.for_stubs())
         self._streams: list[FollowStream] = []
         self._answerer = Answerer(tools, self._submit, self._background)
 
@@ -376,6 +377,7 @@ class Client(Connection):
         raise TenureError(session.error.reason or pb.ERROR_REASON_SESSION_BUSY, f"not run: {why}")
 
     def _open_watch(self, requests: AsyncIterator[pb.WatchRequest]) -> Any:
+        self._channel.find_again()
         return self._stub.Watch(requests, metadata=self._credentials)
 
 

@@ -1,6 +1,6 @@
 """A channel whose calls carry a token and the caller's trace, and wait out an absent service."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self, TypeVar
 
@@ -8,10 +8,11 @@ import grpc
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from tenure.client.channel import MovableChannel
 from tenure.client.endpoint import Endpoint
 from tenure.client.retries import Patience
 from tenure.concurrency import Background
-from tenure.rpc import Metadata, bearer, decode_error, open_channel
+from tenure.rpc import Metadata, bearer, decode_error
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -33,11 +34,18 @@ def client_span(
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, patience_s: float) -> None:
+    def __init__(self, find_endpoint: Callable[[], Endpoint], patience_s: float) -> None:
         self.patience_s = patience_s
-        self._address, self._credentials = endpoint.address, bearer(endpoint.token)
-        self._channel = open_channel(endpoint.address, endpoint.tls)
         self._background = Background()
+        self._channel = MovableChannel(find_endpoint, self._background)
+
+    @property
+    def _address(self) -> str:
+        return self._channel.endpoint.address
+
+    @property
+    def _credentials(self) -> Metadata:
+        return bearer(self._channel.endpoint.token)
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,6 +71,7 @@ class Connection:
                     return await method(request, metadata=self._metadata(), timeout=timeout_s)
             except grpc.aio.AioRpcError as error:
                 await patience.pause_or_raise(decode_error(error, self._address))
+                self._channel.find_again()
 
     async def _list(self, method: Any, request: Any, field: str) -> AsyncIterator[Any]:
         while True:

@@ -17,6 +17,7 @@ class Endpoint:
     address: str
     token: str = field(repr=False)
     tls: Tls | None = None
+    is_local: bool = False  # It is the local stack's.
 
 
 def find_endpoint(
@@ -28,6 +29,7 @@ def find_endpoint(
     settings = [os.environ.get(name, "") for name in TLS_VARIABLES]
     if tls is None and (any(settings) or os.environ.get("TENURE_TLS", "0") not in ("", "0")):
         tls = Tls(*settings)
+    is_local = not address
     if not address:
         try:
             local = json.loads(endpoint_file().read_text())
@@ -39,4 +41,4 @@ def find_endpoint(
         address, token = local["syncAddress" if of_sync else "address"], token or local["token"]
         tls = local["tls"] and Tls(**local["tls"])
     missing = f"{address} needs a token in TENURE_TOKEN; `tenure token` makes one"
-    return Endpoint(address, check_token(token or "", missing), tls)
+    return Endpoint(address, check_token(token or "", missing), tls, is_local)

@@ -28,8 +28,8 @@ class SyncClient(Connection):
         tls: Tls | None = None,
         patience_s: float = 30,
     ) -> None:
-        super().__init__(find_endpoint(address, token, tls, of_sync=True), patience_s)
-        self._stub = SyncServiceStub(self._channel)
+        super().__init__(partial(find_endpoint, address, token, tls, of_sync=True), patience_s)
+        self._stub = SyncServiceStub(self._channel.for_stubs())
 
     async def start(self, *peers: str) -> list[pb.Link]:
         """Follow these peers, or all."""
@@ -95,5 +95,6 @@ class SyncClient(Connection):
                 await patience.pause_or_raise(error)
 
     def _stream(self, method: Any, request: object) -> AsyncGenerator[Any]:
+        self._channel.find_again()
         call = partial(method, request, metadata=self._metadata())
         return streamed(call, partial(decode_error, address=self._address))

@@ -50,6 +50,10 @@ class Child:
         assert self.popen and self.popen.stdout
         self.popen.returncode, self.record = status, None
         self.popen.stdout.close()
+        self.postpone()
+
+    def postpone(self) -> None:
+        """Set the time of the next start."""
         now = time.monotonic()
         longer_s = min(2 * self._pause_s or 0.1, STEADY_S)
         self._pause_s = 0 if now - self.start_at > STEADY_S else longer_s

@@ -7,22 +7,35 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import psutil
 
+from tenure import environments
 from tenure import v1 as pb
-from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
+from tenure.cli.stack.settings import Changes, changes_since
+from tenure.cli.stack.state import Process, State, log_folder, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home
 from tenure.hosting.config import Config
 from tenure.hosting.config_files import load_config
 from tenure.hosting.models import resolve_agent, resolve_model
+from tenure.hosting.vendors import VENDORS
 
 STOP_S = 60
 
 Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class LocalRun:
+    """What a session on the local stack gets from the shell of its `tenure run`."""
+
+    environment: dict[str, str]
+    # For a new session. Empty, unless the stack's default may come from another shell's key.
+    model: str
 
 
 def running() -> State | None:
@@ -37,30 +50,37 @@ def up(runners: int | None, say: Say) -> State:
         state = running()
         if state is None:
             return _start(runners or 1)
-        changed = _changed(state, config)
-        if not changed and runners in (None, state.runners):
+        changes = changes_since(state.settings, config)
+        if not (changes.credentials or changes.others) and runners in (None, state.runners):
             return state
-        say(f"restarting: {changed or 'the number of runners'} has changed")
-        return _start(runners or state.runners)
+        return _restart(state, runners or state.runners, config, changes, say)
 
 
-def prepare_for_run(model: str, agent: str, say: Say, *, may_exist: bool) -> None:
+def prepare_for_run(model: str, agent: str, say: Say, *, may_exist: bool) -> LocalRun:
     """Have a stack running that can serve the model, or say why not before a session is made."""
     config = load_config(home() / "config.toml")
     with _exclusively():
         state = running()
-        if state and (changed := _changed(state, config)):
+        changes = changes_since(state.settings, config) if state else Changes([], [], [])
+        if changes.others:  # Such as another database, which no prompt should switch to.
+            changed = changes.others[0]
             message = f"{changed} has changed since the stack started; `tenure up` restarts it"
             raise TenureError(pb.ERROR_REASON_BAD_CONFIG, message)
         model = model or resolve_agent(config, agent).model or ""
-        # The stack may have been given a key that this shell lacks.
-        keys = config.key_variables.intersection(state.settings if state else ())
+        has_other_keys = not config.key_variables.isdisjoint(changes.kept)
         # With no default, a session that exists may have a model of its own.
-        if keys <= os.environ.keys() and (model or config.model or not may_exist):
+        if not has_other_keys and (model or config.model or not may_exist):
             resolve_model(config, model)
         if state is None:
             say("starting the local stack; `tenure down` stops it")
             _start(1)
+        elif changes.credentials:
+            _restart(state, state.runners, config, changes, say)
+    by_key = config.model in {f"{name}/{each.default_model}" for name, each in VENDORS.items()}
+    return LocalRun(
+        environments.without_secrets(os.environ, config.key_variables, os.environ),
+        str(config.model) if by_key and has_other_keys and not model else "",
+    )
 
 
 def down() -> bool:
@@ -71,10 +91,14 @@ def down() -> bool:
         return _stop()
 
 
-def _changed(state: State, config: Config) -> str:
-    """The first setting that differs. A variable that this shell lacks is no change."""
-    now = start_settings(config)
-    return next((name for name in sorted(now) if now[name] != state.settings.get(name)), "")
+def _restart(state: State, runners: int, config: Config, changes: Changes, say: Say) -> State:
+    changed = [*changes.credentials, *changes.others, "the number of runners"][0]
+    say(f"restarting the local stack: {changed} has changed")
+    before: dict[str, str] = {}
+    with suppress(psutil.NoSuchProcess):
+        before = psutil.Process(state.supervisor.pid).environ()
+    _end(state.supervisor, signal.SIGHUP, STOP_S + config.runner.drain_s)
+    return _start(runners, {name: before[name] for name in changes.kept if name in before})
 
 
 @contextmanager
@@ -85,7 +109,7 @@ def _exclusively() -> Iterator[None]:
         yield
 
 
-def _start(runners: int) -> State:
+def _start(runners: int, kept: Mapping[str, str] | None = None) -> State:
     _stop()
     log_folder().mkdir(mode=0o700, exist_ok=True)
     with (log_folder() / "supervisor.log").open("ab") as log:
@@ -95,7 +119,7 @@ def _start(runners: int) -> State:
             stdout=subprocess.PIPE,
             stderr=log,
             cwd="/",
-            env={**os.environ, "TENURE_HOME": str(home())},
+            env={**os.environ, **(kept or {}), "TENURE_HOME": str(home())},
             start_new_session=True,
         )
     assert supervisor.stdout is not None
@@ -127,14 +151,16 @@ def _stop() -> bool:
     return any(ended)
 
 
-def _end(record: Process) -> bool:
+def _end(
+    record: Process, signum: signal.Signals = signal.SIGTERM, patience_s: float = STOP_S
+) -> bool:
     process = record.find()
     if process is None:
         return False
     with suppress(psutil.NoSuchProcess):
-        process.send_signal(signal.SIGINT if record.role == "postgres" else signal.SIGTERM)
+        process.send_signal(signal.SIGINT if record.role == "postgres" else signum)
         process.resume()
-        deadline = time.monotonic() + STOP_S
+        deadline = time.monotonic() + patience_s
         while record.find():
             if time.monotonic() > deadline:
                 process.kill()

@@ -43,7 +43,7 @@ class EmbeddedPostgres:
         fits = len(os.fsencode(folder)) <= SOCKET_FOLDER_BYTES and not set(',"') & set(str(folder))
         self._temporary = None if fits else tempfile.mkdtemp(prefix="tenure-", dir="/tmp")
         self.socket_folder = self._temporary or str(folder)
-        self.url = f"postgresql://tenure@/postgres?host={quote(self.socket_folder)}"
+        self.url = f"postgresql://tenure@/postgres?host={quote(self.socket_folder)}&port=5432"
 
     def prepare(self) -> list[str]:
         """Make the data folder if it is missing, and return the command that runs the server."""

@@ -1,8 +1,6 @@
 """What the supervisor writes down for the commands."""
 
-import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -10,7 +8,6 @@ from typing import Self
 import psutil
 
 from tenure.home import home, write_private
-from tenure.hosting.config import Config
 
 
 @dataclass
@@ -63,16 +60,6 @@ def state_file() -> Path:
 
 def log_folder() -> Path:
     return home() / "logs"
-
-
-def start_settings(config: Config) -> dict[str, str]:
-    """Hashes of what services read only when they start: parts of the config, and variables."""
-    names = {*config.key_variables, "TENURE_DATABASE_URL", "OPENAI_BASE_URL"}
-    names |= {name for name in os.environ if name.startswith("OTEL_")}
-    values = {name: os.environ[name] for name in names if os.environ.get(name)}
-    for key in ("workspace", "runner", "ownership", "database", "tls", "mesh", "sync"):
-        values[f"`{key}` in config.toml"] = repr(getattr(config, key))
-    return {name: hashlib.sha256(os.fsencode(value)).hexdigest() for name, value in values.items()}
 
 
 def _since_boot(process: psutil.Process) -> float:

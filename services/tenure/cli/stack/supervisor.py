@@ -1,5 +1,7 @@
 """The process that `tenure up` leaves behind. It keeps the others running until SIGTERM.
 
+SIGHUP stops them too, but first gives running turns all of `runner.drain_s` to end.
+
 It prints one line of JSON: an empty object once all is ready, or the failure that it ends with.
 """
 
@@ -17,22 +19,26 @@ from dataclasses import asdict, replace
 
 import psutil
 
+from tenure import environments
 from tenure import v1 as pb
 from tenure.cli.stack.child import Child
 from tenure.cli.stack.ports import free_addresses, lasting_address
 from tenure.cli.stack.postgres import EmbeddedPostgres
-from tenure.cli.stack.state import Process, State, log_folder, start_settings, state_file
+from tenure.cli.stack.settings import start_settings
+from tenure.cli.stack.state import Process, State, log_folder, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home, write_private
 from tenure.hosting.config_files import load_config
 from tenure.hosting.network import dialling, reachable
 from tenure.store.database import open_database
+from tenure.store.sessions import Sessions
 from tenure.store.tokens import Caller, Role, Tokens
 
 PR_SET_CHILD_SUBREAPER = 36
 START_S = 120
 DRAIN_S = 3
 STOP_S = 10
+SAVE_AGAIN_S = 1
 
 
 class Supervisor:
@@ -42,12 +48,14 @@ class Supervisor:
         self._state = State(Process.of("supervisor", os.getpid()), settings, runners)
         self._children: list[Child] = []
         self._postgres: EmbeddedPostgres | None = None
-        self._told_to_stop = False
+        self._told_to_stop = self._unsaved = False
+        self._drain_s: float = DRAIN_S
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        signal.signal(signal.SIGHUP, self._on_sighup)
         if sys.platform == "linux":  # Daemons that tools leave behind then end with the stack.
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -75,19 +83,26 @@ class Supervisor:
             "token": asyncio.run(_client_token(url)),
             "tls": tls and asdict(tls),
         }
+        asyncio.run(_forget_environments_of_deleted_sessions(url))
+        self._state.save()  # No command could find or stop a stack that is not written down.
         write_private(endpoint_file(), json.dumps(endpoint))
 
     def keep_running(self) -> None:
         while not self._told_to_stop:
             for child in self._children:
                 if child.record is None and time.monotonic() >= child.start_at:
-                    child.start()
+                    try:
+                        child.start()
+                    except OSError as error:  # No disk space, memory or processes, for now.
+                        _log(f"cannot start {child.role}: {error}")
+                        child.start_at = time.monotonic()
+                        child.postpone()
             self._wait()
 
     def stop(self) -> None:
         endpoint_file().unlink(missing_ok=True)
         # Runners first, as they need the others to hand over. A second SIGTERM hurries them.
-        self._signal("runner", signal.SIGTERM, DRAIN_S)
+        self._signal("runner", signal.SIGTERM, self._drain_s)
         self._signal("runner", signal.SIGTERM, STOP_S)
         self._signal("sync", signal.SIGTERM, STOP_S)
         self._signal("compaction", signal.SIGTERM, STOP_S)
@@ -145,7 +160,7 @@ class Supervisor:
             if child.popen and child.popen.stdout and not child.popen.stdout.closed
         }
         self._save()
-        timeout_s = timeout_s or (0.05 if unready else None)
+        timeout_s = timeout_s or (0.05 if unready else SAVE_AGAIN_S if self._unsaved else None)
         for source in select.select([self._signals, *outputs], [], [], timeout_s)[0]:
             if source == self._signals:
                 os.read(source, 4096)
@@ -166,12 +181,35 @@ class Supervisor:
 
     def _save(self) -> None:
         services = [replace(child.record) for child in self._children if child.record]
-        if services != self._state.services:
+        if services != self._state.services or self._unsaved:
             self._state.services = services
-            self._state.save()
+            try:
+                self._state.save()
+                self._unsaved = False
+            except OSError as error:  # A full disk is no reason to stop the services.
+                if not self._unsaved:
+                    _log(f"cannot write {state_file()}: {error}")
+                self._unsaved = True
 
     def _on_sigterm(self, *_: object) -> None:
         self._told_to_stop = True
+
+    def _on_sighup(self, *_: object) -> None:
+        self._told_to_stop, self._drain_s = True, self._config.runner.drain_s
+
+
+def _log(message: str) -> None:
+    with suppress(OSError):  # The log is on the same disk.
+        os.write(sys.stderr.fileno(), os.fsencode(f"{message}\n"))
+
+
+async def _forget_environments_of_deleted_sessions(url: str) -> None:
+    if saved := environments.saved_ids():
+        async with open_database(url) as database:
+            found = await asyncio.gather(*map(Sessions(database).find, saved))
+        for session_id, head in zip(saved, found, strict=True):
+            if head is None:
+                environments.forget(session_id)
 
 
 async def _client_token(url: str) -> str:
@@ -200,6 +238,8 @@ def main() -> None:
             supervisor.start()
         except TenureError as error:
             report = {"reason": error.reason, "message": str(error)}
+        except OSError as error:
+            report = {"message": f"the stack did not start: {error}"}
         with suppress(BrokenPipeError):  # Whoever asked for the stack was interrupted.
             os.write(sys.stdout.fileno(), f"{json.dumps(report)}\n".encode())
         if not report:

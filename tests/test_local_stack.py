@@ -1,0 +1,93 @@
+"""One local stack serves many shells, and outlasts restarts, new keys and a full disk."""
+
+import asyncio
+import os
+import resource
+import signal
+
+import psutil
+import pytest
+
+from tenure.cli.stack.settings import Changes, changes_since, start_settings
+from tenure.client import Client
+from tenure.client.sync import SyncClient
+from tenure.hosting.config import Config
+from tenure.testing import Call, Reply
+from tests.support.shell import Shell
+from tests.support.waiting import eventually, pid_in
+from tests.test_stack import services
+
+
+@pytest.fixture
+def tenure(tmp_path, directory, model, monkeypatch):
+    shell = Shell(tmp_path / "home", directory)
+    shell.configure(model.config() + 'api_key_env = "MY_KEY"\n')
+    monkeypatch.setenv("TENURE_HOME", str(shell.home))
+    for name in ("TENURE_ADDRESS", "TENURE_SYNC_ADDRESS", "TENURE_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    yield shell
+    shell("down")
+
+
+async def test_a_new_key_restarts_the_stack_and_loses_no_command_client_or_other_key(
+    tenure, model, directory
+):
+    slow = "echo $$ > pid; until [ -e go ]; do sleep 0.02; done; echo finished"
+    model.script("busy", Reply(calls=[Call("bash", command=slow)]), "done")
+    model.script("next", "Hello.")
+    tenure("run", "hi", "--session", "busy", "--yes", "--detach", MY_KEY="old", XAI_API_KEY="x")
+    await pid_in(directory / "pid")
+    async with Client(patience_s=100) as client, SyncClient() as sync:
+        await sync.status()
+        waiting = asyncio.create_task(client.wait("busy"))
+        run = asyncio.create_task(
+            asyncio.to_thread(tenure, "run", "hi", "--session", "next", MY_KEY="new")
+        )
+        await eventually(lambda: not (tenure.home / "endpoint.json").exists())
+        (directory / "go").touch()
+        assert "MY_KEY has changed" in (await run).stderr
+        await waiting
+        assert (await client.get_session("next")).title == "hi"
+        assert (await sync.status()).workspace
+
+    assert model.requests_of("next")[0].headers["authorization"] == "Bearer new"
+    assert model.requests_of("busy")[-1].texts("tool") == ["finished\n"]
+    assert psutil.Process(services(tenure)["runner"]["pid"]).environ()["XAI_API_KEY"] == "x"
+
+
+KEY, URL, OTHER = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY"
+
+
+@pytest.mark.parametrize(
+    ("shell", "changes"),
+    [
+        ({}, Changes([], [], [KEY, URL])),
+        ({KEY: "k", URL: "u", "DATABASE_URL": "d"}, Changes([], [], [])),
+        ({OTHER: "o"}, Changes([OTHER], [], [KEY, URL])),
+        ({KEY: "new"}, Changes([KEY, URL], [], [])),  # It must not go to the old address,
+        ({URL: "new"}, Changes([URL], [], [])),  # nor the old key to this one.
+        ({"AZURE_OPENAI_ENDPOINT": "e"}, Changes(["AZURE_OPENAI_ENDPOINT"], [], [KEY, URL])),
+        ({"TENURE_DATABASE_URL": "d"}, Changes([], ["TENURE_DATABASE_URL"], [KEY, URL])),
+    ],
+)
+def test_a_key_and_its_address_change_together(monkeypatch, shell, changes):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {KEY: "k", URL: "u"})
+        started = start_settings(Config())
+        patch.setattr(os, "environ", shell)
+        found = changes_since(started, Config())
+    assert found == changes
+
+
+async def test_the_supervisor_outlasts_a_disk_that_takes_no_writes(tenure):
+    tenure("up")
+    old = services(tenure)["compaction"]["pid"]
+    supervisor = psutil.Process(old).parent()
+    before = {child.pid for child in supervisor.children()}
+    usual = supervisor.rlimit(resource.RLIMIT_FSIZE)
+    supervisor.rlimit(resource.RLIMIT_FSIZE, (0, usual[1]))
+    os.kill(old, signal.SIGKILL)
+    await eventually(lambda: {child.pid for child in supervisor.children()} - before)
+
+    supervisor.rlimit(resource.RLIMIT_FSIZE, usual)
+    await eventually(lambda: services(tenure).get("compaction", {"pid": old})["pid"] != old)
