@@ -60,7 +60,7 @@ async def test_only_the_holder_of_a_standing_lease_commits(store):
         assert await store.append(note(session, forged)) is Refusal.FENCED
     await store.leases.end(claim.execution_id, claim.owner_id)
     assert await store.append(note(session, claim)) is Refusal.FENCED
-    assert await store.leases.renew("runner") == []
+    assert (await store.leases.renew("runner"))[0] == []
 
     await store.leases.reap()
     successor = await store.grant("s")

@@ -9,6 +9,10 @@ from tenure.core import limits, notes, usage
 from tenure.core.history import History, grant_of
 from tenure.core.ids import new_id
 
+NO_LIMIT = pb.SessionBudget()
+BUDGET_SPENT = "The session's budget is spent, so no subagent was started."
+TOO_LONG_TO_APPROVE = "This call needs approval, and is over 1 MiB: too long to show to the user."
+
 
 class Performer(Enum):
     RUNNER = auto()
@@ -55,6 +59,7 @@ def schedule(
     starting: list[pb.ToolCall] = []
     taken_files: set[str] = set()
     children = len(session.children)
+    share = _share(session, history, situation)
     for call in history.open_calls.values():
         if len(situation.running) + len(starting) >= limits.PARALLEL_CALLS:
             break
@@ -70,9 +75,12 @@ def schedule(
         elif intent.performer is Performer.CLIENT:
             events.append(_delegated(call, None))
         elif intent.performer is Performer.CHILD:
-            if children < limits.PARALLEL_CHILDREN and not session.move_to:
+            if share is None:
+                if not session.children:  # Otherwise they may yet leave some of the budget.
+                    events.append(call_failed(call, BUDGET_SPENT))
+            elif children < limits.PARALLEL_CHILDREN and not session.move_to:
                 children += 1
-                events.append(_delegated(call, _child(call, session, history, situation)))
+                events.append(_delegated(call, _child(call, history, share)))
         elif not in_line:
             starting.append(call)
             if not intent.read_only:
@@ -99,23 +107,29 @@ def _obstacle(call: pb.ToolCall, intent: Intent, history: History) -> list[pb.Ev
     # Consent holds for what the person saw: if a link has moved since, ask again.
     if history.auto_approve or not intent.needs_consent or (consent and consent.asked == approval):
         return None
+    if approval.ByteSize() > limits.APPROVAL_BYTES:
+        return [call_failed(call, TOO_LONG_TO_APPROVE)]
     return [pb.Event(approval_requested=pb.ApprovalRequested(approval=approval))]
 
 
-def _child(
-    call: pb.ToolCall, session: pb.Session, history: History, situation: Situation
-) -> pb.Child:
-    child = pb.Child(
+def _share(session: pb.Session, history: History, situation: Situation) -> pb.SessionBudget | None:
+    """The budget of each subagent that starts now. None if there is nothing to give."""
+    if not session.HasField("budget"):
+        return NO_LIMIT
+    waiting = [call for call in history.open_calls.values() if call.id not in history.delegated]
+    tasks = sum(call.name == "task" for call in waiting)
+    return usage.share_of(session, situation.uncommitted, max(tasks, 1))
+
+
+def _child(call: pb.ToolCall, history: History, budget: pb.SessionBudget) -> pb.Child:
+    return pb.Child(
         session_id=new_id("ses"),
         call_id=call.id,
         auto_approve=history.auto_approve,
         traceparent=history.last_input.traceparent,
         model=history.last_answer.assistant.model,
+        budget=None if budget == NO_LIMIT else budget,
     )
-    if session.HasField("budget"):
-        tasks = sum(each.name == call.name for each in history.open_calls.values())
-        child.budget.CopyFrom(usage.share_of(session, situation.uncommitted, tasks))
-    return child
 
 
 def _delegated(call: pb.ToolCall, child: pb.Child | None) -> pb.Event:

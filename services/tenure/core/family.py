@@ -5,13 +5,21 @@ that one of them has changed can catch the other up, at any time and any number 
 """
 
 import json
+from copy import copy
+from math import inf
 
 from tenure import v1 as pb
+from tenure.core import limits
 from tenure.core.summary import STOPPED, park_event, status_event, summarize
 from tenure.core.text import well_formed
+from tenure.core.usage import LEAST_DOLLARS, left_of
 
 MAX_DEPTH = 3
 DEFAULT_AGENT = "default"
+LOST = (
+    "Outcome unknown: the subagent was moved to another deployment, or is gone. It may have done "
+    "all, some or none of its task. Check before you repeat it."
+)
 
 
 def call_of(parent: pb.Session, child: pb.Child) -> pb.PendingCall | None:
@@ -25,6 +33,12 @@ def has_kin(session: pb.Session) -> bool:
 
 def is_child(session: pb.Session, parent: pb.Session) -> bool:
     return (session.parent.session_id, session.project) == (parent.id, parent.project)
+
+
+def awaited_as(parent: pb.Session, session: pb.Session) -> pb.Child | None:
+    """The parent's entry for a subagent whose end it has yet to hear of."""
+    entries = parent.children if is_child(session, parent) else ()
+    return next((each for each in entries if each.session_id == session.id), None)
 
 
 def begin(parent: pb.Session, child: pb.Child) -> list[pb.Event]:
@@ -58,10 +72,19 @@ def begin(parent: pb.Session, child: pb.Child) -> list[pb.Event]:
 
 
 def progress(parent: pb.Session, child: pb.Session) -> list[pb.Event]:
-    """Show in the parent the approvals of a child that is still at work."""
-    news = pb.ChildChanged(session_id=child.id, approvals=child.approvals)
-    for approval in news.approvals:
+    """Show in the parent the approvals of a child that is still at work.
+
+    None is ever shortened. Those that do not fit wait, and show as the earlier ones are answered.
+    """
+    others = [each for each in parent.approvals if each.child_id not in ("", child.id)]
+    room = limits.SHOWN_APPROVAL_BYTES - sum(each.ByteSize() for each in others)
+    news = pb.ChildChanged(session_id=child.id)
+    for approval in map(copy, child.approvals):
         approval.child_id = child.id
+        room -= approval.ByteSize()
+        if room < 0 and (others or news.approvals):
+            break
+        news.approvals.append(approval)
     shown = [approval for approval in parent.approvals if approval.child_id == child.id]
     if shown == list(news.approvals):
         return []
@@ -76,6 +99,27 @@ def ending(
     if call_of(parent, child):
         events.append(pb.Event(tool_ended=pb.ToolEnded(call_id=child.call_id, result=result)))
     return events + unpark(parent)  # Even one that was given up makes room for another.
+
+
+def losing(parent: pb.Session, child: pb.Child, usage: pb.Usage) -> list[pb.Event]:
+    """The end of a child that no longer runs here."""
+    return ending(parent, child, usage, pb.ToolResult(error=LOST))
+
+
+def budget_cut(parent: pb.Session, child: pb.Session) -> list[pb.Event]:
+    """Lower a child's budget if the parent no longer has what it gave its children.
+
+    That happens when the parent's own budget is set or lowered, or another child overshoots.
+    """
+    tokens, dollars = left_of(parent, ())
+    given, budget = [each.budget for each in parent.children], copy(child.budget)
+    if sum(each.tokens or inf for each in given) > tokens:
+        budget.tokens = int(min(budget.tokens or inf, max(tokens // len(given), 1)))
+    if sum(each.cost_usd or inf for each in given) > dollars:
+        budget.cost_usd = min(budget.cost_usd or inf, max(dollars / len(given), LEAST_DOLLARS))
+    if budget == child.budget:
+        return []
+    return [pb.Event(session_updated=pb.SessionUpdated(budget=budget))]
 
 
 def trouble_of(child: pb.Session) -> str:

@@ -17,6 +17,13 @@ INSTRUCTION_BYTES = 256 * KIB
 DENIAL_REASON_BYTES = 16 * KIB
 MODEL_NAME_LENGTH = 256
 
+# Of any event, and of a `Session`. The other limits keep them smaller; a commit checks these too.
+EVENT_BYTES = 2816 * KIB
+SESSION_BYTES = 3584 * KIB
+APPROVAL_BYTES = MIB
+# Of its subagents' approvals, a session shows this much at a time, or one that is larger.
+SHOWN_APPROVAL_BYTES = 256 * KIB
+
 ANSWER_BYTES = 2 * MIB
 ANSWER_CALLS = 512
 PARALLEL_CALLS = 8
@@ -66,6 +73,10 @@ def check_attachments(sizes: Sequence[int]) -> None:
     if len(sizes) > ATTACHMENTS or sum(sizes) > ATTACHED_BYTES:
         message = "the attachments are over the limit of 20 files, and 20 MiB in all"
         raise TenureError(pb.ERROR_REASON_ATTACHMENT_REFUSED, message)
+
+
+def too_large(what: str, size: int, limit: int) -> TenureError:
+    return bad_request(f"{what} would have {size} bytes, which is over the limit of {limit}")
 
 
 def pinned_room(context_tokens: int) -> int:

@@ -1,6 +1,7 @@
 """Adding up what sessions use, and holding that against their budgets."""
 
 from collections.abc import Iterable
+from math import inf
 
 from tenure import v1 as pb
 
@@ -8,6 +9,7 @@ from tenure import v1 as pb
 COUNTED = frozenset(
     {"answer_ended", "compaction_ended", "compaction_failed", "summary_prepared", "child_changed"}
 )
+LEAST_DOLLARS = 1e-9  # A budget of 0 would mean no limit.
 
 
 def add_usage(total: pb.Usage, more: pb.Usage) -> None:
@@ -28,8 +30,8 @@ def left_of(session: pb.Session, uncommitted: Iterable[pb.Event]) -> tuple[float
     used, budget = pb.Usage(), session.budget
     used.CopyFrom(session.usage)
     count_events(used, uncommitted)
-    tokens = (budget.tokens or float("inf")) - used.input_tokens - used.output_tokens
-    return tokens, (budget.cost_usd or float("inf")) - used.cost_usd
+    tokens = (budget.tokens or inf) - used.input_tokens - used.output_tokens
+    return tokens, (budget.cost_usd or inf) - used.cost_usd
 
 
 def exhaustion(session: pb.Session, uncommitted: Iterable[pb.Event]) -> pb.Failure | None:
@@ -43,10 +45,16 @@ def exhaustion(session: pb.Session, uncommitted: Iterable[pb.Event]) -> pb.Failu
     return pb.Failure(reason=pb.ERROR_REASON_BUDGET_EXHAUSTED, message=message)
 
 
-def share_of(session: pb.Session, uncommitted: Iterable[pb.Event], ways: int) -> pb.SessionBudget:
-    """An equal part of what is left. It is never 0, which would mean no limit."""
+def share_of(
+    session: pb.Session, uncommitted: Iterable[pb.Event], ways: int
+) -> pb.SessionBudget | None:
+    """An equal part of what is neither spent nor given to subagents at work; None if nothing is."""
     tokens, dollars = left_of(session, uncommitted)
-    return pb.SessionBudget(
-        tokens=max(int(tokens) // ways, 1) if session.budget.tokens else 0,
-        cost_usd=max(dollars / ways, 1e-9) if session.budget.cost_usd else 0,
-    )
+    share = pb.SessionBudget()
+    if session.budget.tokens:
+        tokens -= sum(child.budget.tokens or inf for child in session.children)
+        share.tokens = int(max(tokens / ways, 1))
+    if session.budget.cost_usd:
+        dollars -= sum(child.budget.cost_usd or inf for child in session.children)
+        share.cost_usd = max(dollars / ways, LEAST_DOLLARS)
+    return share if tokens > 0 and dollars >= LEAST_DOLLARS else None

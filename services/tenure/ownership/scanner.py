@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from tenure import v1 as pb
@@ -21,6 +22,9 @@ from tenure.store.runners import Runners
 from tenure.store.sessions import Sessions
 
 SCAN_S = 0.25
+# A grant passes over a session whose row is locked. Most locks are gone after this long.
+REGRANT_S = 0.02
+QUARANTINE_S = 1
 # A runner that has missed two heartbeats may be frozen, and gets no new lease.
 HEARD_WITHIN_S = 3.5
 # A replica that has just started, stalled or found Postgres again revokes nothing for this long:
@@ -78,11 +82,16 @@ class Scanner:
             self._leases.candidates(), self._runners.loads(HEARD_WITHIN_S)
         )
         if hopeless := [each for each in candidates if each.wake_attempts >= MAX_WAKE_ATTEMPTS]:
-            await asyncio.gather(*map(self._quarantine, hopeless))
+            # Other sessions wait for this round, so one whose row is locked is left for later.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(QUARANTINE_S):
+                    await asyncio.gather(*map(self._quarantine, hopeless))
         candidates = [each for each in candidates if each.wake_attempts < MAX_WAKE_ATTEMPTS]
         if owners := place(candidates, runners, next(filter(None, callers), "")):
             granted = await self._leases.grant(owners)
             _observe(granted, candidates, asked_at)
+            if len(granted) < len(owners) and any(callers):
+                asyncio.get_running_loop().call_later(REGRANT_S, self.scan_soon)
         return [granted] * len(callers)
 
     async def _quarantine(self, candidate: Candidate) -> None:

@@ -53,8 +53,8 @@ class OwnershipService:
         return pb.AcquireResponse(leases=leases)
 
     async def renew(self, request: pb.RenewRequest, _: Caller) -> pb.RenewResponse:
-        renewed = await self._leases.renew(check_name("owner_id", request.owner_id))
-        return pb.RenewResponse(execution_ids=renewed, lease_ms=self._leases.lease_ms)
+        held, lease_ms = await self._leases.renew(check_name("owner_id", request.owner_id))
+        return pb.RenewResponse(execution_ids=held, lease_ms=lease_ms)
 
     async def release(self, request: pb.ReleaseRequest, _: Caller) -> pb.ReleaseResponse:
         execution_id = check_name("execution_id", request.execution_id)

@@ -6,15 +6,16 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from tenure import v1 as pb
-from tenure.core import commands, family, plan
+from tenure.core import commands, family
 from tenure.core.errors import TenureError
-from tenure.core.summary import STOPPED, owes_work, summarize
+from tenure.core.summary import owes_work
 from tenure.hosting.telemetry import stamp, traceparent_of
 from tenure.runner.dispatch import Dispatcher
 from tenure.store.append import Refusal
-from tenure.store.commit import Commit
+from tenure.store.commit import ChildCommit, Commit
 from tenure.store.log import Decide, Log
 from tenure.store.sessions import Head
+from tenure.store.stopping import interruption
 
 INTERRUPT_WAIT_S = 2
 # What a prompt that is only being repeated may run into.
@@ -34,18 +35,27 @@ class Control:
 
     async def create(self, session_id: str, events: list[pb.Event]) -> pb.Session | None:
         """Return None if there is such a session."""
-        nothing = pb.Session(id=session_id, last_seq=-1)
-        outcome = await self._log.appender.append(client_commit(nothing, events))
+        return await self._create(client_commit(pb.Session(id=session_id, last_seq=-1), events))
+
+    async def create_child(self, parent: pb.Session, child: pb.Child) -> pb.Session | None:
+        """Return None if there is such a session, or if the parent has changed or is gone."""
+        events = stamp(family.begin(parent, child), traceparent_of())
+        return await self._create(ChildCommit(child.session_id, events, parent))
+
+    async def _create(self, commit: Commit) -> pb.Session | None:
+        outcome = await self._log.appender.append(commit)
         if isinstance(outcome, Refusal):
             return None
         if owes_work(outcome):
             self._dispatcher.wake(outcome)
         return outcome
 
-    async def amend(self, session_id: str, project: str | None, decide: Decide) -> pb.Session:
+    async def amend(
+        self, session_id: str, project: str | None, decide: Decide, birth: int = 0
+    ) -> pb.Session:
         # Calls to one session take turns, or each would make all the others start again.
         async with self._queues.setdefault(session_id, asyncio.Lock()):
-            head, after = await self._log.amend(session_id, project, decide)
+            head, after = await self._log.amend(session_id, project, decide, birth=birth)
         if after and head.lease:
             self._dispatcher.tell_owner(head.lease)
         elif after and owes_work(after):
@@ -148,22 +158,15 @@ class Control:
         return session
 
     async def interruption(self, head: Head) -> Commit | None:
-        session = head.session
-        events = commands.interrupt(session)
-        if head.lease:
-            return client_commit(session, events, pb.PHASE_CANCELLING) if events else None
-        if session.status in STOPPED:
-            return None
-        # Nothing runs, so there is no owner to wait for.
-        leave = plan.clean_up(summarize(session, events), await self._log.fold(session))
-        return client_commit(session, events + leave.events, leave.phase)
+        events, phase = await interruption(self._log, head)
+        return client_commit(head.session, events, phase) if events else None
 
-    async def delete(self, session_id: str, project: str | None) -> None:
-        session = (await self._log.sessions.head(session_id, project)).session
+    async def delete(self, session_id: str, project: str | None, birth: int = 0) -> None:
+        session = (await self._log.sessions.head(session_id, project, birth)).session
         if await self._log.sessions.is_awaited(session):
             message = f"{session.parent.session_id} waits for this subagent; interrupt it first"
             raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
-        for lease in await self._log.sessions.delete(session_id):
+        for lease in await self._log.sessions.delete(session):
             self._dispatcher.tell_owner(lease)
 
 

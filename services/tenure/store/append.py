@@ -1,5 +1,6 @@
 """The one write to a log: fenced, atomic, safe to repeat, and shared by concurrent sessions."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Final
@@ -10,11 +11,16 @@ from tenure import v1 as pb
 from tenure.concurrency import Batcher
 from tenure.core.errors import session_not_found
 from tenure.faults import fault_point
-from tenure.store.commit import Commit
+from tenure.store.commit import Commit, ForkCommit
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.schema import REVISION
 
 APPEND: Final = f"select outcome, final_seq, commit_time from tenure_append_{REVISION}(%b, %b, %b)"
+
+# These keep a connection for long, so only a few go at once, and small commits always find one.
+LARGE_AT_ONCE = 3
+FORKS_AT_ONCE = 2
+LOCKED_PAUSE_S = 0.05  # The longest pause before a session's row is tried again.
 
 Announce = Callable[[pb.Session, Sequence[pb.Event]], None]
 
@@ -32,13 +38,13 @@ class Appender:
         self._database = database
         self._announce = announce
         self._grouped = Batcher(self._write)
+        self._large = asyncio.Semaphore(LARGE_AT_ONCE)
+        self._forks = asyncio.Semaphore(FORKS_AT_ONCE)
 
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
         fault_point("before_commit", commit.seen.id)
-        row = await self._grouped(commit) if commit.is_small else None
-        if row is None or row[0] == "locked":
-            [row] = await self._call([commit], patient=True)
+        row = await (self._with_others(commit) if commit.is_small else self._alone(commit))
         outcome, final_seq, time = row
         if outcome == "missing":
             raise session_not_found(commit.seen.id)
@@ -49,6 +55,19 @@ class Appender:
         if commit.events:
             self._announce(session, commit.events)
         return session
+
+    async def _with_others(self, commit: Commit) -> Row:
+        """If the session's row is locked, wait here: waiting in Postgres takes a connection."""
+        pause_s = 0.001
+        while (row := await self._grouped(commit))[0] == "locked":
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, LOCKED_PAUSE_S)
+        return row
+
+    async def _alone(self, commit: Commit) -> Row:
+        async with self._forks if isinstance(commit, ForkCommit) else self._large:
+            [row] = await self._call([commit], patient=True)
+        return row
 
     async def _write(self, commits: list[Commit]) -> Sequence[Row | BaseException]:
         try:

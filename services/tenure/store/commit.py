@@ -17,7 +17,7 @@ from tenure.store.sessions import USAGE_FIELDS
 
 Json = dict[str, Any]
 
-# A larger commit goes by itself, like one that must wait for a lock, and holds up no other.
+# A larger commit goes by itself, and holds up no other.
 GROUPED_BYTES = 256 * limits.KIB
 ENVELOPE = ("id", "session_id", "seq", "time", "trace_id")  # These have columns.
 
@@ -61,6 +61,7 @@ class Commit:
         for nth, (event, envelope) in enumerate(zip(events, self._row["events"], strict=True), 1):
             envelope["nth"], envelope["type"] = nth, event.WhichOneof("body") or "unknown"
             self._project(envelope["type"], event, nth)
+        self._check_sizes()
 
     @property
     def is_small(self) -> bool:
@@ -105,6 +106,17 @@ class Commit:
             session.create_time.CopyFrom(session.update_time)
         self._stamp(final_seq - len(self.events))
         return session
+
+    def _check_sizes(self) -> None:
+        """Nothing is stored that a response could not carry: no client could read past it."""
+        for body, envelope in zip(self._bodies, self._row["events"], strict=True):
+            if len(body) > limits.EVENT_BYTES:
+                what = f"the event {envelope['type']}"
+                raise limits.too_large(what, len(body), limits.EVENT_BYTES)
+        size = self.after.ByteSize()
+        # A session that is too large already must still be able to change its status.
+        if size > limits.SESSION_BYTES and size > self.seen.ByteSize() + limits.KIB:
+            raise limits.too_large("the session's open calls", size, limits.SESSION_BYTES)
 
     def _seal(self) -> list[bytes]:
         """Note each event's envelope, and return their bodies."""
@@ -159,11 +171,20 @@ class ForkCommit(Commit):
         self,
         seen: pb.Session,
         events: Sequence[pb.Event],
-        original_id: str,
+        original: pb.Session,
         stored: Collection[str],
     ) -> None:
         super().__init__(seen, events)
-        self._row |= {"creates": True, "original": {"id": original_id, "contents": [*stored]}}
+        copied = {"id": original.id, "birth": birth_of(original), "contents": [*stored]}
+        self._row |= {"creates": True, "original": copied}
+
+
+class ChildCommit(Commit):
+    """A subagent's first. It goes through only if the parent's summary is as it was seen."""
+
+    def __init__(self, child_id: str, events: Sequence[pb.Event], parent: pb.Session) -> None:
+        super().__init__(pb.Session(id=child_id, last_seq=-1), events)
+        self._row["parent"] = {"birth": birth_of(parent), "seen_seq": parent.last_seq}
 
 
 class ReplayCommit(Commit):

@@ -37,7 +37,7 @@ async def fork(
     events = prefix.parting(source, workspace, arrival)
     try:
         outcome = await log.appender.append(
-            ForkCommit(prefix.session, events, source.id, prefix.contents)
+            ForkCommit(prefix.session, events, source, prefix.contents)
         )
     except psycopg.errors.NoDataFound:
         raise session_not_found(source.id) from None

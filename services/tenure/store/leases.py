@@ -1,5 +1,6 @@
 """Granting, renewing and ending leases, by the database's clock."""
 
+import asyncio
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Final, NamedTuple
@@ -39,14 +40,28 @@ select now(),
        exists ({UNHEARD})
 """
 
+# It waits for no row: it would hold the others meanwhile, and all would run out together. It gives
+# each standing lease, with the milliseconds that it has left if it was passed over.
 RENEW: Final = """
-update session_execution set expires_at = now() + %(lease_ms)s * interval '1 ms'
-where id = any(array(
-    select id from session_execution where owner_id = %(owner_id)s and expires_at > now()
-    order by session_id for no key update
-))
-returning id
+with standing as (
+    select id, expires_at from session_execution
+    where owner_id = %(owner_id)s and expires_at > now()
+      and (%(only)s::text[] is null or id = any(%(only)s::text[]))
+), renewed as (
+    update session_execution set expires_at = now() + %(lease_ms)s * interval '1 ms'
+    where id = any(array(
+        select id from session_execution
+        where id = any(array(select id from standing)) and expires_at > now()
+        for no key update skip locked
+    ))
+    returning id
+)
+select id, case when id not in (select id from renewed)
+                then (extract(epoch from expires_at - now()) * 1000)::int end
+from standing
 """
+# An ordinary commit has a lease's row for a few milliseconds, so it is tried again after these.
+RENEW_PAUSES_S = (0.002, 0.005, 0.01, 0.02, 0.05)
 
 
 class Survey(NamedTuple):
@@ -95,9 +110,26 @@ class Leases:
         )
         return [decode_lease(row[:-1], row[-1].hex) for row in rows]
 
-    async def renew(self, owner_id: str) -> list[str]:
-        rows = await self._database.fetch(RENEW, {"owner_id": owner_id, "lease_ms": self.lease_ms})
-        return [execution_id for (execution_id,) in rows]
+    async def renew(self, owner_id: str) -> tuple[list[str], int]:
+        """The executions that the runner still has, and how many milliseconds they all last.
+
+        One whose row stays locked, as by a long commit or a delete, keeps the time that it had. It
+        is given up once that is so short that the runner would soon have to doubt the others too.
+        """
+        left_ms = await self._renew(owner_id, None)
+        for pause_s in RENEW_PAUSES_S:
+            if not (locked := [each for each, left in left_ms.items() if left is not None]):
+                break
+            await asyncio.sleep(pause_s)
+            left_ms = {each: None for each, left in left_ms.items() if left is None}
+            left_ms |= await self._renew(owner_id, locked)
+        lasting = {each: self.lease_ms if left is None else left for each, left in left_ms.items()}
+        kept = {each: left for each, left in lasting.items() if left > self.lease_ms // 4}
+        return list(kept), min([self.lease_ms, *kept.values()])
+
+    async def _renew(self, owner_id: str, only: list[str] | None) -> dict[str, int | None]:
+        parameters = {"owner_id": owner_id, "only": only, "lease_ms": self.lease_ms}
+        return dict(await self._database.fetch(RENEW, parameters))
 
     async def end(self, execution_id: str, owner_id: str) -> bool:
         rows = await self._database.fetch(

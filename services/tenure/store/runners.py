@@ -34,18 +34,25 @@ from runner where capacity > 0 and heard_at > now() - %s * interval '1 s'
 """
 
 # The time is fixed, not now(): a commit that began earlier must see the lease as ended too.
+# A runner with a lease whose row is locked stays, so that the next scan can end that one too.
 REVOKE: Final = """
-with gone as (
-    delete from runner
-    where now() < %s::timestamptz
-      and id in (select id from runner where attached_until < now() for update skip locked)
-    returning id
+with absent as materialized (
+    select id from runner where attached_until < now() and now() < %s::timestamptz
+    for update skip locked
 ), revoked as (
     update session_execution set expires_at = '2000-01-01'
     where id = any(array(
-        select id from session_execution where owner_id = any(array(select id from gone))
-        order by session_id for no key update
+        select id from session_execution where owner_id = any(array(select id from absent))
+        for no key update skip locked
     ))
+    returning id
+), gone as (
+    delete from runner
+    where id in (select id from absent) and not exists (
+        select from session_execution e
+        where owner_id = runner.id and e.id not in (select id from revoked)
+    )
+    returning id
 )
 select now(), array(select id from gone)
 """

@@ -10,10 +10,13 @@ from tenure import v1 as pb
 from tenure.concurrency import Batcher, never
 from tenure.core import limits
 from tenure.core.errors import session_not_found
+from tenure.core.family import awaited_as
 from tenure.core.ids import check_name
 from tenure.core.summary import birth_of
 from tenure.store.database import Database, Row, jsonb
+from tenure.store.incarnations import BIRTH
 from tenure.store.leases import decode_lease
+from tenure.store.schema import REVISION
 
 COLUMNS: Final = """
     s.summary, s.last_seq, s.time_created, s.time_updated,
@@ -30,38 +33,32 @@ select want.id, {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
 lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
 """
 
-AND_BELOW: Final = """
-    union select s.id, s.project from session s
-    join doomed on s.parent_id = doomed.id and s.project = doomed.project
-"""
-
-# The leases are as they were before it.
 DELETE: Final = f"""
-with recursive doomed as (
-    select id, project from session where id = %s {AND_BELOW}
-), deleted as (
-    delete from session where id = any(array(
-        select id from session where id = any(array(select id from doomed)) order by id for update
-    ))
-)
-select * from session_lease where session_id = any(array(select id from doomed))
+select lease.* from session s, tenure_delete_{REVISION}(s.id, s.time_created) lease where s.id = %s
 """
+DELETES_AT_ONCE = 2  # Each keeps a connection, for longer the longer its log is.
 
-# One statement, so that a session that is prompted meanwhile stays.
+# The routine looks again under the family's locks, so one that is prompted meanwhile stays.
 PRUNE: Final = f"""
-with recursive old as materialized (
-    select id, project from session s
+with old as materialized (
+    select id, time_created, now() - %(days)s * interval '1 day' as stopped_before from session s
     where id > %(after)s and %(project)s in ('', project)
       and time_updated < now() - %(days)s * interval '1 day'
       and status in ('idle', 'interrupted', 'failed')
       and not exists (select from session where id = s.parent_id and project = s.project)
-    order by id limit 100 for update
-), doomed as (
-    select * from old {AND_BELOW}
-), deleted as (
-    delete from session where id = any(array(select id from doomed)) and not %(dry_run)s
+    order by id limit 100
 )
-select id from old
+select id, tenure_prune_{REVISION}(id, time_created, stopped_before, %(dry_run)s) from old
+"""
+
+# A row that is locked keeps its mark, for the next scan.
+CLEAR_FAMILY_NEWS: Final = f"""
+update session set family_news = false
+where id = (
+    select id from session
+    where id = %s and {BIRTH} = %s and family_news and summary_seq <= %s
+    for no key update skip locked
+)
 """
 
 FAMILY_NEWS: Final = f"""
@@ -96,6 +93,7 @@ class Sessions:
     def __init__(self, database: Database, is_busy: Callable[[], bool] = never) -> None:
         self._database = database
         self._heads = Batcher(self.heads, is_busy=is_busy)
+        self._deletes = asyncio.Semaphore(DELETES_AT_ONCE)
 
     async def head(self, session_id: str, project: str | None = None, birth: int = 0) -> Head:
         """With a project, other projects' sessions do not exist. Nor do those of another birth."""
@@ -114,12 +112,10 @@ class Sessions:
         return await self._heads(check_name("session_id", session_id))
 
     async def is_awaited(self, session: pb.Session) -> bool:
-        """Whether it is a subagent that its parent has yet to hear the end of."""
+        """Whether it is a subagent whose parent runs here, and has yet to hear of its end."""
         parent_id = session.parent.session_id
-        parent = await self._heads(parent_id) if parent_id and not session.copy else None
-        return bool(
-            parent and any(each.session_id == session.id for each in parent.session.children)
-        )
+        parent = await self._heads(parent_id) if parent_id else None
+        return bool(parent and not parent.session.copy and awaited_as(parent.session, session))
 
     async def page(
         self, project: str, directory: str, before: tuple[datetime, str], items: int
@@ -129,14 +125,15 @@ class Sessions:
         rows = await self._database.fetch(
             f"""
             select {COLUMNS}, more from (
-                select *, sum(length(summary)) over recent - length(summary) as before,
+                select *, sum(length(summary)) over recent as so_far,
                        lead(true, 1, false) over recent as more
                 from session
                 where project = %(project)s {in_directory}
                   and (time_updated, id) < (%(time)s, %(id)s)
                 window recent as ({RECENT_FIRST} rows unbounded preceding)
                 {RECENT_FIRST} limit %(items)s
-            ) s {WITH_LEASE} where before < %(bytes)s {RECENT_FIRST}
+            ) s {WITH_LEASE} where so_far <= greatest(%(bytes)s, length(summary))
+            {RECENT_FIRST}
             """,
             {
                 "project": project,
@@ -156,16 +153,20 @@ class Sessions:
             session = (await self.reread(session)).session
         return session
 
-    async def delete(self, session_id: str) -> list[pb.Lease]:
+    async def delete(self, session: pb.Session) -> list[pb.Lease]:
         """With its subagents. Returns the leases that this has ended."""
-        return list(map(decode_lease, await self._database.fetch(DELETE, [session_id])))
+        async with self._deletes:
+            rows = await self._database.fetch(
+                f"{DELETE} and {BIRTH} = %s", (session.id, birth_of(session))
+            )
+        return list(map(decode_lease, rows))
 
     async def prune(self, days: float, project: str, *, dry_run: bool) -> int:
-        """Delete what has been stopped for so long, a few at a time. Subagents are not counted."""
+        """Delete and count the families in which every session has been stopped for so long."""
         count, after = 0, ""
         parameters: dict[str, object] = {"days": days, "project": project, "dry_run": dry_run}
         while rows := await self._database.fetch(PRUNE, parameters | {"after": after}):
-            count, after = count + len(rows), max(rows)[0]
+            count, after = count + sum(pruned for _, pruned in rows), max(rows)[0]
         return count
 
     async def with_family_news(self, workspace: str, older_than_s: float) -> list[pb.Session]:
@@ -173,11 +174,7 @@ class Sessions:
         return [_decode(row).session for row in rows]
 
     async def clear_family_news(self, seen: pb.Session) -> None:
-        await self._database.fetch(
-            "update session set family_news = false"
-            " where id = %s and family_news and summary_seq <= %s",
-            (seen.id, seen.last_seq),
-        )
+        await self._database.fetch(CLEAR_FAMILY_NEWS, (seen.id, birth_of(seen), seen.last_seq))
 
     async def heads(self, session_ids: list[str]) -> list[Head | None]:
         rows = await self._database.fetch(HEADS, [jsonb(list(set(session_ids)))])

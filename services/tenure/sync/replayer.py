@@ -1,12 +1,11 @@
 """`Replay`: adds another deployment's events to the copy here, or says why not."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import psycopg
 
 from tenure import v1 as pb
-from tenure.core import commands, moves
+from tenure.core import moves
 from tenure.core.errors import TenureError
 from tenure.core.forks import Prefix
 from tenure.faults import fault_point
@@ -16,7 +15,7 @@ from tenure.store.commit import Commit, ReplayCommit
 from tenure.store.exchange import Exchange
 from tenure.store.forking import fork, read_prefix
 from tenure.store.log import Log
-from tenure.store.sessions import Head
+from tenure.store.stopping import leave_family
 from tenure.store.validating import LogValidators
 
 # What protobuf or Postgres makes of a value that it cannot hold.
@@ -63,9 +62,8 @@ class Replayer:
             known = events[: -len(news)]
             previous_id = known[-1].id if known else request.previous_id
             validator = await self._validators.check(session, news[0].seq - 1, previous_id, news)
-            for child in () if session.copy else session.children:  # It is taken by force.
-                with suppress(TenureError):
-                    await self._log.amend(child.session_id, project, _interruption)
+            if not session.copy:  # It is taken by force.
+                await leave_family(self._log, session)
             if news[0].seq > session.last_seq:
                 commit = ReplayCommit(session, news)
                 commit.after.copied_from = request.owner or session.copied_from
@@ -137,11 +135,6 @@ class Replayer:
             message = f"content {error.diag.message_primary} is neither stored, staged nor whole"
             raise TenureError(pb.ERROR_REASON_CONTENT_NOT_FOUND, message) from None
         return None if isinstance(outcome, Refusal) else outcome
-
-
-async def _interruption(head: Head) -> Commit | None:
-    events = commands.interrupt(head.session)
-    return Commit(head.session, events, phase=pb.PHASE_CANCELLING) if events else None
 
 
 def _about(events: Sequence[pb.Event]) -> dict[str, str | int]:

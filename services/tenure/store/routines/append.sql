@@ -2,7 +2,8 @@
 -- in that order, and answers each with an outcome:
 --
 --   committed  now, or by an earlier call whose answer was lost
---   stale      the log has grown in a way that matters to the writer, who must read it and rethink
+--   stale      the log has grown in a way that matters to the writer, who must read it and rethink;
+--              or the commit makes a subagent, and its parent has changed or is gone
 --   fenced     the writer's lease has ended
 --   duplicate  the input's id is taken
 --   missing    there is no such session, or it is not the one that was made at `birth`
@@ -24,9 +25,21 @@ begin
         releases boolean, events jsonb, contents jsonb, admitted jsonb, promoted jsonb,
         clears_wakes int, status text, owes_work boolean, summary jsonb, usage float8[],
         recounts boolean, turn jsonb, finishes_turn boolean, replayed boolean, needs jsonb,
-        log_end bigint
+        log_end bigint, parent jsonb
     ) loop
         if c.creates then
+            outcome := tenure_may_create_REVISION(
+                c.session_id, case when c.replayed is null then c.summary end, c.parent, patient
+            );
+            if outcome is not null then
+                return next;
+                continue;
+            end if;
+        end if;
+        -- An insert would wait for a row that is being deleted, so it is not tried if there is one.
+        if c.creates and not patient and exists (select from session where id = c.session_id) then
+            c.seen_seq := -1;
+        elsif c.creates then
             insert into session (id, project, workspace, directory, last_seq)
             values (c.session_id, c.summary->>'project', c.summary->>'workspace',
                     c.summary->>'directory', c.seen_seq)
@@ -34,7 +47,10 @@ begin
             if not found then
                 c.seen_seq := -1;
             elsif c.original is not null then
-                perform tenure_copy_REVISION(c.original->>'id', c.session_id, c.seen_seq, c.original->'contents');
+                perform tenure_copy_REVISION(
+                    c.original->>'id', (c.original->>'birth')::bigint, c.session_id, c.seen_seq,
+                    c.original->'contents'
+                );
             end if;
         end if;
 
@@ -47,7 +63,10 @@ begin
           and (c.birth is null or time_created = timestamptz 'epoch' + c.birth * interval '1 us')
         for no key update skip locked;
         if not found then
-            outcome := case when patient then 'missing' else 'locked' end;
+            perform from session
+            where id = c.session_id
+              and (c.birth is null or time_created = timestamptz 'epoch' + c.birth * interval '1 us');
+            outcome := case when not patient and (found or c.creates) then 'locked' else 'missing' end;
             return next;
             continue;
         end if;

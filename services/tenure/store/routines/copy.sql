@@ -1,10 +1,15 @@
 -- Gives a new session another's events up to `through_seq`, with its inbox as it then was and the
 -- content that has these hashes. `tenure_append` calls it, for a fork's first commit.
-create or replace function tenure_copy_REVISION(original text, fork text, through_seq bigint, hashes jsonb)
+create or replace function tenure_copy_REVISION(
+    original text, birth bigint, fork text, through_seq bigint, hashes jsonb
+)
 returns void
 language plpgsql as $$
 begin
-    perform from session where id = original and last_seq >= through_seq for key share;
+    perform from session
+    where id = original and last_seq >= through_seq
+      and (birth is null or time_created = timestamptz 'epoch' + birth * interval '1 us')
+    for key share;
     if not found then
         raise no_data_found;
     end if;

@@ -1,4 +1,5 @@
 -- Grants the planned leases whose session is still owed a turn and whose runner still has room.
+-- It waits for no session's row, as every other grant would wait behind it.
 -- What is passed over stays marked for the next scan. Each lease comes with the id of the event
 -- that its log now ends with.
 create or replace function tenure_grant_REVISION(plan jsonb, lease_ms integer)
@@ -18,7 +19,7 @@ begin
         from jsonb_to_recordset(plan)
             as p (nth int, session_id text, execution_id text, owner_id text)
     ), room as materialized (
-        select id as owner_id,
+        select id as owner_id, workspace,
                capacity - (select count(*) from session_execution where owner_id = runner.id) as places
         from runner where id in (select owner_id from planned)
     ), locked as materialized (
@@ -26,7 +27,9 @@ begin
         where turn_owed
           and id = any(array(select session_id from planned join room using (owner_id)
                              where place <= places))
-        order by id for no key update
+          -- Since the plan was made, the id may have passed to a session of another workspace.
+          and (id, workspace) in (select session_id, workspace from planned join room using (owner_id))
+        order by id for no key update skip locked
     ), woken as (
         update session set turn_owed = false, wake_attempts = wake_attempts + 1
         where id = any(array(select id from locked))
