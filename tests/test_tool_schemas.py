@@ -76,6 +76,10 @@ def mended(schema):
         ({"type": "array"}, {"type": "array", "items": ANY_VALUE}),
         ({"type": "object", "properties": []}, {"type": "object"}),
         (TEXT | {"properties": {"a": TEXT}, "required": ["a"]}, TEXT),
+        (
+            {"additionalProperties": {"$ref": "#/$defs/a~1b"}},
+            {"type": "object", "description": '{"additionalProperties": {"type": "integer"}}'},
+        ),
         (True, ANY_VALUE),
         ({"$ref": "#/$defs/a~1b", "description": "Own."}, NUMBER | {"description": "Own."}),
         ({"allOf": [{"$ref": "#/$defs/a~1b"}]}, NUMBER),

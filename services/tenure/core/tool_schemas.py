@@ -154,6 +154,9 @@ class _Rewriter:
             return result
         if kind == "object" and depth:
             result |= self._properties(schema, depth - 1, references)
+            # This ends up in the description, where a reference would lead nowhere.
+            if others := _dict(schema.get("additionalProperties")):
+                schema["additionalProperties"] = self.rewrite(others, depth - 1, references)
         elif kind == "array":
             items = schema.get("items")
             if positions := _list(schema.get("prefixItems")) or _list(items):
