@@ -64,7 +64,7 @@ class Supervisor:
         url = self._state.database_url = os.environ.get("TENURE_DATABASE_URL") or self._embed()
         ownership, compaction, *runners = free_addresses(2 + self._state.runners)
         serve = [sys.executable, "-P", "-m", "tenure", "serve"]
-        serve += ["--ownership", ownership, "--compaction", compaction, "--root", "/"]
+        serve += ["--ownership", ownership, "--compaction", compaction, "--root", "/", "--local"]
         serve += [
             "--sync",
             sync := self._config.sync.listen or lasting_address(home() / "sync-address"),
