@@ -7,6 +7,7 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.client import TenureError
+from tenure.runner.tools.revert import UNSEEN
 from tenure.testing import Call, Reply
 
 
@@ -44,7 +45,7 @@ async def test_a_revert_puts_back_all_that_changed_and_git_notices_nothing(chat,
         2,
     )
     assert tree(directory) == before
-    assert (await client.revert(chat.id)).output == "There is nothing to put back."
+    assert (await client.revert(chat.id)).output == f"There is nothing to put back.\n{UNSEEN}"
     await chat.run()
     assert "restored crlf" in str(chat.requests[-1].texts("user"))
 
@@ -65,7 +66,10 @@ async def test_what_someone_else_wrote_is_kept_unless_forced(chat, client, direc
     await chat.call(bash("echo second > a"))
     (directory / "a").write_text("the user's")
     result = await client.revert(chat.id)
-    assert (bool(result.error), result.output) == (True, "kept what something else wrote to a")
+    assert (bool(result.error), result.output) == (
+        True,
+        f"kept what something else wrote to a\n{UNSEEN}",
+    )
     assert (directory / "a").read_text() == "the user's"
     await client.revert(chat.id, force=True)
     assert (directory / "a").read_text() == "first"
@@ -156,5 +160,39 @@ async def test_a_revert_keeps_a_private_mode_and_the_users_own_commands(chat, cl
     (directory / "key").chmod(0o600)
     await chat.call(bash("mv key moved"))
     await client.shell(chat.id, "echo mine > notes")
-    assert (await client.revert(chat.id)).output == "restored key\nremoved moved"
+    assert (await client.revert(chat.id)).output == f"restored key\nremoved moved\n{UNSEEN}"
     assert (directory / "key").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_revert_reaches_into_submodules_and_nested_repositories(chat, client, directory):
+    for name in ("lib", "lib/deep", "empty"):
+        subprocess.run(["git", "init", name], cwd=directory, check=True, capture_output=True)
+    submodule = ["git", "init", "--separate-git-dir", directory.parent / "store", "sub"]
+    subprocess.run(submodule, cwd=directory, check=True, capture_output=True)
+    for name in ("lib/a", "lib/deep/b", "sub/c"):
+        (directory / name).write_text("old")
+    before = tree(directory)
+    await chat.call(bash("echo new | tee lib/deep/b sub/c empty/d; rm lib/a"))
+    result = await client.revert(chat.id)
+    assert (result.error, tree(directory)) == ("", before)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("echo more >> .env", ".env"),
+        ("rm large", "large"),
+        ("ln -s script link", "link"),
+        ("chmod +x script", "script"),
+    ],
+)
+async def test_a_revert_names_a_change_that_was_not_recorded(
+    chat, client, directory, command, name
+):
+    for each in (".env", "large", "script"):
+        (directory / each).write_text("old")
+    os.truncate(directory / "large", 9 * 2**20)
+    await chat.call(bash(command))
+    result = await client.revert(chat.id)
+    assert result.error
+    assert result.output.startswith(f"not recorded: changes to {name} (")

@@ -5,7 +5,6 @@ import io
 import os
 import stat
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -17,14 +16,12 @@ from tenure.core import limits, notes
 from tenure.core.files import content_of, file_of
 from tenure.core.permissions import Permissions
 from tenure.core.text import well_formed
+from tenure.runner.tools.pools import FILES
 from tenure.store.log import Log
 
 T = TypeVar("T")
 
 CHANGE_BYTES = 200  # What a `FileChange` takes beside its path.
-
-# Apart from the loop's own pool, so that slow searches cannot hold up name lookups.
-_THREADS = ThreadPoolExecutor(64, "tool")
 
 
 class ToolError(Exception):
@@ -141,6 +138,10 @@ class Scope:
     path: str  # The call's own path as it was judged, with its links resolved.
     effects: Effects
 
+    async def in_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        """For work that would hold up other sessions on the event loop, and has a bound."""
+        return await FILES.run(self.library.session.id, function, *arguments)
+
 
 class Tool(BaseModel):
     """A subclass is a tool: its fields are the arguments, and its docstring is for the model."""
@@ -155,19 +156,9 @@ class Tool(BaseModel):
 
 
 class PathTool(Tool):
-    """A tool that works on a file or a folder, with blocking calls."""
+    """A tool that works on a file or a folder."""
 
     path: str
-
-    async def run(self, scope: Scope) -> str:
-        return await in_thread(self.work, scope)
-
-    def work(self, scope: Scope) -> str:
-        raise NotImplementedError
-
-
-def in_thread(function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
 
 
 def open_regular(path: str) -> io.BufferedReader:
@@ -179,9 +170,3 @@ def open_regular(path: str) -> io.BufferedReader:
         kind = "a directory; list it with glob" if stat.S_ISDIR(mode) else "not a regular file"
         raise ToolError(f"{path} is {kind}")
     return os.fdopen(descriptor, "rb")
-
-
-def is_binary(start: bytes) -> bool:
-    """Text may hold a stray NUL. Executables, images and UTF-16 are full of them."""
-    sample = start[:8192]
-    return sample.count(0) > max(4, len(sample) // 100)

@@ -102,7 +102,7 @@ class FileWriter(PathTool):
     read_only = False
 
     async def run(self, scope: Scope) -> str:
-        return await FILES.run(scope.library.session.id, self.work, scope)
+        return await scope.in_thread(self.work, scope)
 
     def work(self, scope: Scope) -> str:
         data, report = self.outcome(scope.path)

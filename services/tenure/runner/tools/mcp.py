@@ -12,7 +12,7 @@ from tenure.core.text import one_line
 from tenure.core.tool_sets import ToolSet, server_tools
 from tenure.hosting.config import McpConfig
 from tenure.runner.tools import mcp_client
-from tenure.runner.tools.base import Scope, ToolError, in_thread
+from tenure.runner.tools.base import Scope, ToolError
 from tenure.runner.tools.mcp_results import output_of
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class McpServer:
             raise ToolError(
                 f"The MCP server {self.name} failed: {why}. The call may have had effects."
             )
-        return await in_thread(output_of, calling.result(), scope.effects.attach)
+        return await scope.in_thread(output_of, calling.result(), scope.effects.attach)
 
     def _doubt(self) -> None:
         """Later calls wait until the server has shown that it lives, or has been replaced."""

@@ -10,7 +10,7 @@ from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.core.files import TEXT
 from tenure.core.text import one_line
-from tenure.runner.tools.base import Scope, Tool, ToolError, in_thread
+from tenure.runner.tools.base import Scope, Tool, ToolError
 
 HITS = 20
 SNIPPET_CHARACTERS = 300
@@ -67,7 +67,9 @@ class Recall(Tool):
             return await self._search(scope, words)
         text = await self._entry(scope)
         if words:
-            return await in_thread(_lines_with, text, words)
+            return await scope.in_thread(_lines_with, text, words)
+        if self.offset and self.offset >= len(text):
+            raise ToolError(f"The entry has only {len(text)} characters.")
         room = scope.output_bytes - NOTICE_BYTES
         part = text[self.offset : self.offset + room].encode()[:room].decode(errors="ignore")
         part = "".join(part.splitlines(keepends=True)[: limits.SHOWN_OUTPUT_LINES - 2])
@@ -90,7 +92,8 @@ class Recall(Tool):
         found = 0
         async for record in _records(scope):
             text = await _whole(scope, record)
-            at = await in_thread(_find, text, words) if record.stored else _find(text, words)
+            is_long = len(text) > limits.SHOWN_OUTPUT_BYTES
+            at = await scope.in_thread(_find, text, words) if is_long else _find(text, words)
             if at >= 0:
                 found += 1
                 hits.append(f"seq {record.seq} [{record.label}]: {_around(text, at)}")
@@ -141,7 +144,7 @@ async def _whole(scope: Scope, record: Record) -> str:
         data = await scope.library.log.contents.whole(scope.library.session.id, record.stored)
     except TenureError as error:
         raise ToolError(f"The stored output cannot be read: {error}") from None
-    return data.decode(errors="replace")
+    return await scope.in_thread(data.decode, "utf-8", "replace")
 
 
 def _find(text: str, words: list[str]) -> int:

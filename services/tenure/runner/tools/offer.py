@@ -64,6 +64,10 @@ def _plain(field: dict[str, Any]) -> dict[str, Any]:
 
 
 _DEFINITIONS = {name: _define(tool) for name, tool in BUILT_IN.items()}
+BUILT_IN_SCHEMAS: dict[str, dict[str, Any]] = {
+    name: json.loads(tool.parameters) | {"additionalProperties": False}
+    for name, tool in _DEFINITIONS.items()
+}
 
 
 class Offer:
@@ -85,6 +89,18 @@ class Offer:
         others, left_out = choose_tools(built_in, of_client, of_servers, permissions.offers)
         self.definitions = [*built_in.values(), *others]
         self.omissions = [*mcp.omissions(), *omitted_tools(left_out)]
+
+    @property
+    def known_names(self) -> set[str]:
+        """With the built-in tools that rules forbid, so that a call of one is refused as such."""
+        return {*self.names, *(tool.name for tool in self.definitions)}
+
+    def schema_of(self, name: str) -> Mapping[str, Any] | None:
+        if name == Task.tool_name:
+            task, agent = BUILT_IN_SCHEMAS[name], {"type": "string", "enum": self.agents}
+            return task | {"properties": task["properties"] | {"agent": agent}}
+        schemas = (json.loads(tool.parameters) for tool in self.definitions if tool.name == name)
+        return BUILT_IN_SCHEMAS.get(name) or next(schemas, None)
 
 
 def _task_for(agents: Mapping[str, AgentConfig]) -> pb.ToolDefinition:

@@ -17,12 +17,14 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from tenure.core import limits
 from tenure.core.permissions import is_secret, is_within
-from tenure.runner.tools.base import Effects, Image, Scope, in_thread
+from tenure.runner.tools.base import Effects, Image, Scope
+from tenure.runner.tools.pools import SNAPSHOTS
 
 MAX_NEW_FILES = 50_000
 MAX_NEW_BYTES = 512 * limits.MIB
@@ -33,6 +35,11 @@ DAY_S = 86_400
 UNUSED_S = 7 * DAY_S
 CLOCK_SLACK_S = 0.02  # Files are dated by a coarser clock.
 REGULAR_MODES = (b"100644", b"100755")
+LINK_MODE = b"120000"
+# An index entry for an empty file in some folder.
+PLACEHOLDER = b"100644 e69de29bb2d1d6434b8b29ae775ad8c2e48c5391\t%b.tenure-placeholder\0"
+LEFT_OUT = "secret, unreadable or over 8 MiB"
+NAMED_FILES = 5
 REPOSITORY = {
     "HEAD": "ref: refs/heads/none\n",
     "config": "[core]\nrepositoryformatversion = 0\ncompression = 1\n",
@@ -53,7 +60,7 @@ class NoSnapshot(Exception):
 class Snapshot:
     tree: str
     modes: bytes  # As JSON by name, where git's 644 or 755 is not the truth.
-    left_out: set[bytes]
+    left_out: dict[bytes, object]  # By name: a value that changes when the file does.
     taken_at: float
 
 
@@ -77,9 +84,10 @@ class Snapshots:
 
     async def around(self, run: Callable[[Scope], Awaitable[str]], scope: Scope) -> str:
         mirror = Mirror(self._directory, self._home)
+        in_thread = partial(SNAPSHOTS.run, scope.library.session.id)
         async with self._turns:
             if not self._running:
-                taking = in_thread(mirror.try_snapshot)
+                taking = asyncio.create_task(in_thread(mirror.try_snapshot))
                 await scope.stop.or_done(taking)
                 scope.stop.check()
                 self._last = taking.result()
@@ -114,6 +122,8 @@ class Mirror:
                 now = self._snapshot()
                 if now.tree != before.tree:
                     self._record(before, now, effects)
+                if unseen := before.left_out.items() ^ now.left_out.items():
+                    _say_missed(effects, {name for name, _ in unseen}, LEFT_OUT)
                 return now
         except NoSnapshot as why:
             effects.ended.changes_unknown = str(why)
@@ -124,9 +134,9 @@ class Mirror:
         too_large = NoSnapshot("the directory has too much that git does not ignore")
         if refused.exists() and taken_at - refused.stat().st_mtime < GIVE_UP_S:
             raise too_large
-        listed = self._git("ls-files", "-z", "--others", "--exclude-standard")
-        listed += self._git("diff-files", "-z", "--name-only")
-        names = set(listed.split(b"\0")[:-1])
+        names = {*self._new_files(), *self._names("diff-files", "--name-only")}
+        home = os.fsencode(os.path.relpath(self._home, self._directory)) + b"/"
+        names = {name for name in names if not name.startswith(home)}
         found = {name: self._look_at(name) for name in itertools.islice(names, MAX_NEW_FILES)}
         kept = {name: seen for name, seen in found.items() if seen}
         if len(names) > MAX_NEW_FILES or sum(size for size, _ in kept.values()) > MAX_NEW_BYTES:
@@ -138,7 +148,30 @@ class Mirror:
             tree.write_bytes(self._git("write-tree"))
         tree_id, modes = tree.read_text().strip(), (self._folder / "modes").read_bytes()
         self._forget_all_but_recent(tree_id)
-        return Snapshot(tree_id, modes, names.difference(kept), taken_at)
+        left_out = {name: self._version(name) for name in names.difference(kept)}
+        return Snapshot(tree_id, modes, left_out, taken_at)
+
+    def _new_files(self) -> list[bytes]:
+        """Git lists a nested repository as one name with a final slash, unless the index has a file
+        in it. So each gets a placeholder, which `_update` then removes, as it is not on disk."""
+        entered: set[bytes] = set()
+        while True:
+            names = self._names("ls-files", "--others", "--exclude-standard")
+            if not (nested := {name for name in names if name.endswith(b"/")} - entered):
+                return names
+            entered |= nested
+            entries = b"".join(PLACEHOLDER % folder for folder in nested)
+            self._update_index("--index-info", given=entries)
+
+    def _names(self, *command: str) -> list[bytes]:
+        return self._git(*command, "-z").split(b"\0")[:-1]
+
+    def _version(self, name: bytes) -> object:
+        path = os.path.join(self._directory, os.fsdecode(name))
+        with suppress(OSError):
+            status = os.lstat(path)
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return None
 
     def _forget_all_but_recent(self, tree_id: str) -> None:
         """Git keeps what a recent tree leads to, and no command runs for more than a day."""
@@ -154,9 +187,12 @@ class Mirror:
         modes |= {os.fsdecode(name): mode for name, (_, mode) in files.items()}
         unusual = {name: mode for name, mode in modes.items() if mode not in (0, 0o644, 0o755)}
         (self._folder / "modes").write_text(json.dumps(unusual))
+        names = b"".join(name + b"\0" for name in sorted(files))
+        self._update_index("--add", "--remove", "--replace", "--stdin", given=names)
+
+    def _update_index(self, *options: str, given: bytes) -> None:
         (self._folder / "index.lock").unlink(missing_ok=True)  # Of a process that was killed.
-        update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
-        self._git(*update, given=b"".join(name + b"\0" for name in sorted(files)))
+        self._git("update-index", "-z", *options, given=given)
 
     def _look_at(self, name: bytes) -> tuple[int, int] | None:
         """Size and mode, unless it is left out. A name with a final slash is a repository's."""
@@ -176,6 +212,10 @@ class Mirror:
         fields = self._git("diff-tree", "-r", "-z", before.tree, now.tree).split(b"\0")
         listed = zip(fields[1::2], fields[::2], strict=False)
         changes = [Difference(name, *line[1:].split()) for name, line in listed]
+        if odd := {
+            c.name for c in changes if c.old == c.new or LINK_MODE in (c.old_mode, c.new_mode)
+        }:
+            _say_missed(effects, odd, "a link, or a file's mode")
         changes = [c for c in changes if c.name not in before.left_out and c.old != c.new]
         old_blobs = {change.old for change in changes if change.old_mode in REGULAR_MODES}
         unignored = any(c.name.endswith(b".gitignore") and c.kind != b"A" for c in changes)
@@ -251,6 +291,12 @@ class Mirror:
             stderr=subprocess.DEVNULL,
             pass_fds=[self._lock],  # If the runner dies, the lock lasts until git has ended.
         )
+
+
+def _say_missed(effects: Effects, names: set[bytes], why: str) -> None:
+    listed = b", ".join(sorted(names)[:NAMED_FILES]).decode(errors="replace")
+    missed = f"changes to {listed}{' and more' * (len(names) > NAMED_FILES)} ({why})"
+    effects.ended.changes_unknown = "; ".join(filter(None, [effects.ended.changes_unknown, missed]))
 
 
 def _blob(git: subprocess.Popen[bytes], object_id: bytes) -> bytes:

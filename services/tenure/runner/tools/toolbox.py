@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from tenure import v1 as pb
 from tenure.core import limits, notes
+from tenure.core.call_repair import repair_arguments, repair_name
 from tenure.core.calls import Intent, Performer
 from tenure.core.permissions import Permissions, Verdict, is_within
 from tenure.core.text import one_line, shorten, well_formed
@@ -26,7 +27,6 @@ from tenure.runner.tools.base import (
     Stop,
     Tool,
     ToolError,
-    in_thread,
 )
 from tenure.runner.tools.offer import BUILT_IN, Offer, Task
 from tenure.runner.tools.revert import Revert
@@ -58,6 +58,12 @@ class Toolbox:
         self._offer, self._permissions, self._library = offer, permissions, library
         self._secret_variables, self._snapshots = secret_variables, snapshots
         self._prepared: dict[str, _Prepared] = {}
+
+    def repair(self, call: pb.ToolCall) -> None:
+        """Correct a model's call in place. This must come before it is stored or judged."""
+        call.name = repair_name(call.name, self._offer.known_names)
+        if schema := self._offer.schema_of(call.name):
+            call.arguments = repair_arguments(call.arguments, schema)
 
     def intent_of(self, call: pb.ToolCall, by_user: bool) -> Intent:
         if call.id not in self._prepared:
@@ -95,15 +101,16 @@ class Toolbox:
         except Exception as failure:
             output, error = "", f"{type(failure).__name__}: {failure}"
         if len(output) > limits.MIB:  # Hashing it would hold up every other session.
-            result, whole = await in_thread(shorten, output, output_bytes)
+            result, whole = await scope.in_thread(shorten, output, output_bytes)
         else:
             result, whole = shorten(output, output_bytes)
         result.error = well_formed(error[: limits.TOOL_ERROR_CHARACTERS])
         spans.end_tool(span, result)
         effects.ended.result.MergeFrom(result)
-        effects.ended.instruction_folders.extend(
-            self._surroundings.instruction_folders(prepared.paths, self._permissions.hides)
-        )
+        if prepared.paths:
+            find = self._surroundings.instruction_folders
+            folders = await scope.in_thread(find, prepared.paths, self._permissions.hides)
+            effects.ended.instruction_folders.extend(folders)
         return effects.ended, [*effects.contents, whole] if whole else effects.contents
 
     def _errand(self, call: pb.ToolCall) -> _Prepared:
@@ -201,4 +208,5 @@ def _parse(tool: type[SomeTool], call: pb.ToolCall) -> SomeTool:
         return tool.model_validate(given)
     except ValidationError as invalid:
         problems = (f"{error['loc'][0]}: {error['msg']}" for error in invalid.errors())
-        raise ToolError(f"The arguments are not valid. {'; '.join(problems)}") from None
+        takes = f"{tool.tool_name} takes {', '.join(tool.model_fields)}"
+        raise ToolError(f"The arguments are not valid. {'; '.join(problems)}. {takes}.") from None
