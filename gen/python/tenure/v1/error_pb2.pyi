@@ -106,6 +106,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """INVALID_ARGUMENT. The events are of more than one session."""
     ERROR_REASON_EMPTY_BATCH: _ErrorReason.ValueType  # 40
     """INVALID_ARGUMENT. There are no events."""
+    ERROR_REASON_RELEASE_TOO_OLD: _ErrorReason.ValueType  # 41
+    """FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call or a run failed.
@@ -197,6 +199,8 @@ ERROR_REASON_MIXED_BATCH: ErrorReason.ValueType  # 39
 """INVALID_ARGUMENT. The events are of more than one session."""
 ERROR_REASON_EMPTY_BATCH: ErrorReason.ValueType  # 40
 """INVALID_ARGUMENT. There are no events."""
+ERROR_REASON_RELEASE_TOO_OLD: ErrorReason.ValueType  # 41
+"""FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

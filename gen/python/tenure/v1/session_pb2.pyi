@@ -129,6 +129,7 @@ class Session(_message.Message):
     COPIED_FROM_FIELD_NUMBER: _builtins.int
     MOVE_TO_COPY_ID_FIELD_NUMBER: _builtins.int
     UNFOLLOWED_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     project: _builtins.str
     workspace: _builtins.str
@@ -182,6 +183,10 @@ class Session(_message.Message):
     unfollowed: _builtins.bool
     """It is a copy that nothing keeps up to date, so all else here may be long out of date: its owner
     is not followed, or has been silent for 30 s. Only `GetSession` and `ListSessions` set this.
+    """
+    format: _builtins.int
+    """The oldest format of the log that a release must know to run or change the session. Release
+    0.1.0 knows format 1, and the release after it format 2.
     """
     @_builtins.property
     def error(self) -> _error_pb2.Failure:
@@ -270,10 +275,11 @@ class Session(_message.Message):
         copied_from: _builtins.str = ...,
         move_to_copy_id: _builtins.int = ...,
         unfollowed: _builtins.bool = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "compaction", b"compaction", "create_time", b"create_time", "error", b"error", "parent", b"parent", "retry", b"retry", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copied_from", b"copied_from", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "move_to_copy_id", b"move_to_copy_id", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "traceparent", b"traceparent", "unfollowed", b"unfollowed", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "approvals", b"approvals", "arrival_seq", b"arrival_seq", "budget", b"budget", "checkpoint_seq", b"checkpoint_seq", "children", b"children", "client_tools", b"client_tools", "client_tools_seq", b"client_tools_seq", "compaction", b"compaction", "compaction_requested", b"compaction_requested", "copied_from", b"copied_from", "copy", b"copy", "create_time", b"create_time", "directory", b"directory", "error", b"error", "forked_from", b"forked_from", "format", b"format", "id", b"id", "inbox_size", b"inbox_size", "interrupt_requested", b"interrupt_requested", "last_seq", b"last_seq", "model", b"model", "move_to", b"move_to", "move_to_copy_id", b"move_to_copy_id", "only_errands", b"only_errands", "owner_id", b"owner_id", "parent", b"parent", "parked", b"parked", "pending_calls", b"pending_calls", "pinned_bytes", b"pinned_bytes", "project", b"project", "retry", b"retry", "split_seq", b"split_seq", "status", b"status", "title", b"title", "traceparent", b"traceparent", "unfollowed", b"unfollowed", "update_time", b"update_time", "usage", b"usage", "wake_pending", b"wake_pending", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

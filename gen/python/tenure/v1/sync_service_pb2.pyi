@@ -171,8 +171,11 @@ class GetSyncStatusResponse(_message.Message):
 
     WORKSPACE_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """The one that sessions move to when they move here."""
+    format: _builtins.int
+    """The newest `Session.format` that this deployment knows. Unset: 1."""
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]: ...
     def __init__(
@@ -180,10 +183,11 @@ class GetSyncStatusResponse(_message.Message):
         *,
         workspace: _builtins.str = ...,
         links: _abc.Iterable[Global___Link] | None = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "links", b"links", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -439,10 +443,15 @@ class HistoryRequest(_message.Message):
     SESSION_IDS_FIELD_NUMBER: _builtins.int
     OWN_ONLY_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     own_only: _builtins.bool
     """Leave out what this deployment has only as a copy, beyond what it wrote itself."""
     follow: _builtins.bool
     """Go on with new events for as long as you read."""
+    format: _builtins.int
+    """The newest `Session.format` that the reader knows. A log that needs a later one is cut short,
+    with a problem. Unset: 1 for a peer token, and no limit for a client token.
+    """
     @_builtins.property
     def known(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The last seq that you have, by session. Other sessions are sent whole."""
@@ -458,10 +467,11 @@ class HistoryRequest(_message.Message):
         session_ids: _abc.Iterable[_builtins.str] | None = ...,
         own_only: _builtins.bool = ...,
         follow: _builtins.bool = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "known", b"known", "own_only", b"own_only", "session_ids", b"session_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "format", b"format", "known", b"known", "own_only", b"own_only", "session_ids", b"session_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -692,10 +702,13 @@ class LocateResponse(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     COPY_ID_FIELD_NUMBER: _builtins.int
     RUNNER_WORKSPACES_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """This deployment's."""
     copy_id: _builtins.int
     """Tells this copy of the session from one that was deleted, and from any made later."""
+    format: _builtins.int
+    """The newest `Session.format` that this deployment knows. Unset: 1."""
     @_builtins.property
     def session(self) -> _session_pb2.Session:
         """Unset if it has none with this id."""
@@ -711,10 +724,11 @@ class LocateResponse(_message.Message):
         session: _session_pb2.Session | None = ...,
         copy_id: _builtins.int = ...,
         runner_workspaces: _abc.Iterable[_builtins.str] | None = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "runner_workspaces", b"runner_workspaces", "session", b"session", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "format", b"format", "runner_workspaces", b"runner_workspaces", "session", b"session", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -727,20 +741,24 @@ class HandOverRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     COPY_ID_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     workspace: _builtins.str
     copy_id: _builtins.int
     """Of the copy that is to run it, as `Locate` gives it there."""
+    format: _builtins.int
+    """The newest `Session.format` that the new owner knows. Unset: 1."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         workspace: _builtins.str = ...,
         copy_id: _builtins.int = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "format", b"format", "session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

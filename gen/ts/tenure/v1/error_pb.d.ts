@@ -329,6 +329,13 @@ export enum ErrorReason {
    * @generated from enum value: ERROR_REASON_EMPTY_BATCH = 40;
    */
   EMPTY_BATCH = 40,
+
+  /**
+   * FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has.
+   *
+   * @generated from enum value: ERROR_REASON_RELEASE_TOO_OLD = 41;
+   */
+  RELEASE_TOO_OLD = 41,
 }
 
 /**

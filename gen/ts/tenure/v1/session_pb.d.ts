@@ -286,6 +286,14 @@ export declare type Session = Message<"tenure.v1.Session"> & {
    * @generated from field: bool unfollowed = 40;
    */
   unfollowed: boolean;
+
+  /**
+   * The oldest format of the log that a release must know to run or change the session. Release
+   * 0.1.0 knows format 1, and the release after it format 2.
+   *
+   * @generated from field: int32 format = 41;
+   */
+  format: number;
 };
 
 /**

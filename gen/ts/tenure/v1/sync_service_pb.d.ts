@@ -109,6 +109,13 @@ export declare type GetSyncStatusResponse = Message<"tenure.v1.GetSyncStatusResp
    * @generated from field: repeated tenure.v1.Link links = 2;
    */
   links: Link[];
+
+  /**
+   * The newest `Session.format` that this deployment knows. Unset: 1.
+   *
+   * @generated from field: int32 format = 3;
+   */
+  format: number;
 };
 
 /**
@@ -380,6 +387,14 @@ export declare type HistoryRequest = Message<"tenure.v1.HistoryRequest"> & {
    * @generated from field: bool follow = 4;
    */
   follow: boolean;
+
+  /**
+   * The newest `Session.format` that the reader knows. A log that needs a later one is cut short,
+   * with a problem. Unset: 1 for a peer token, and no limit for a client token.
+   *
+   * @generated from field: int32 format = 5;
+   */
+  format: number;
 };
 
 /**
@@ -635,6 +650,13 @@ export declare type LocateResponse = Message<"tenure.v1.LocateResponse"> & {
    * @generated from field: repeated string runner_workspaces = 4;
    */
   runnerWorkspaces: string[];
+
+  /**
+   * The newest `Session.format` that this deployment knows. Unset: 1.
+   *
+   * @generated from field: int32 format = 5;
+   */
+  format: number;
 };
 
 /**
@@ -663,6 +685,13 @@ export declare type HandOverRequest = Message<"tenure.v1.HandOverRequest"> & {
    * @generated from field: int64 copy_id = 3;
    */
   copyId: bigint;
+
+  /**
+   * The newest `Session.format` that the new owner knows. Unset: 1.
+   *
+   * @generated from field: int32 format = 4;
+   */
+  format: number;
 };
 
 /**

@@ -1,0 +1,88 @@
+"""Which releases can run a log.
+
+A release skips the events and fields that it does not know, so it would misread a later release's
+log, and drop what it had not understood at the next checkpoint. So logs have a numbered format, and
+each session records the oldest one that a process must know to run or change it. That number rises
+when a runner of a later format is granted the session, or when an event needs it. It never falls.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+
+from google.protobuf.message import Message
+
+from tenure import v1 as pb
+from tenure.core.errors import TenureError
+from tenure.core.ids import new_id
+
+FIRST_FORMAT = 1  # Release 0.1.0's, which is meant where a peer names none.
+FORMAT = 2
+
+# The format before this one: the highest number in each message and enum that events are made of.
+# fmt: off
+PREVIOUS = dict(  # noqa: C408
+    AgentSwitched=2, AgentSwitchedMessage=1, AnswerEnded=9, Approval=5, ApprovalAnswered=4,
+    ApprovalRequested=1, AssistantMessage=5, Carry=11, Child=6, ChildChanged=4, ClientTools=1,
+    CompactionEnded=4, CompactionFailed=4, CompactionMessage=5, CompactionReason=2,
+    CompactionRequested=0, CompactionSettings=4, CompactionStarted=2, Content=2, ContextReset=0,
+    ContextStarted=1, ContextUpdated=3, Delivery=2, Epoch=3, ErrorReason=40, Event=36, Failure=2,
+    File=4, FileChange=4, Finish=8, Input=9, InputAdmitted=2, InputCancelled=2, InputPromoted=1,
+    InterruptRequested=0, Message=11, ModelSwitched=2, ModelSwitchedMessage=1, MoveRequested=1,
+    Parent=3, Part=5, PendingCall=4, ResumeRequested=0, Retry=2, Rule=3, SessionArrived=3,
+    SessionBudget=2, SessionCreated=9, SessionForked=3, SessionMoved=2, SessionUpdated=2,
+    ShellMessage=2, Status=6, StatusChanged=4, SummaryPrepared=1, SyntheticAdded=2,
+    SyntheticMessage=1, SystemMessage=1, ToolCall=6, ToolDefinition=3, ToolDelegated=2, ToolEnded=4,
+    ToolResult=4, ToolStarted=1, ToolState=4, TurnStarted=5, Usage=6, UserMessage=4,
+)
+# fmt: on
+
+
+def format_of(events: Sequence[pb.Event], at_least: int = FIRST_FORMAT) -> int:
+    """The format that a log needs once it has these events, if it needed `at_least` before."""
+    if at_least >= FORMAT or any(map(_is_beyond_previous, events)):
+        return max(at_least, FORMAT)
+    return FORMAT - 1
+
+
+def format_of_foreign(events: Sequence[pb.Event], at_least: int = FIRST_FORMAT) -> int:
+    """The same for events from elsewhere, which a later release than this may have written."""
+    return FORMAT + 1 if any(map(has_unknown_fields, events)) else format_of(events, at_least)
+
+
+def has_unknown_fields(event: pb.Event) -> bool:
+    known = copy(event)
+    known.DiscardUnknownFields()
+    return known.ByteSize() != event.ByteSize()
+
+
+def check_format(session_id: str, needed: int, known: int, who: str) -> None:
+    """`known` is the newest format that `who` knows, or 0 if it has not said."""
+    if needed > (known := known or FIRST_FORMAT):
+        message = (
+            f"session {session_id} needs a later release of Tenure than {who} has: its log has "
+            f"format {needed}, and {who} knows format {known}"
+        )
+        raise TenureError(pb.ERROR_REASON_RELEASE_TOO_OLD, message)
+
+
+def new_runner_id() -> str:
+    """It ends with the runner's format, which the database reads from it.
+
+    An ownership service of an earlier release records a runner's id, but no field that is new.
+    """
+    return f"{new_id('runner')}_v{FORMAT}"
+
+
+def _is_beyond_previous(message: Message) -> bool:
+    highest = PREVIOUS.get(message.DESCRIPTOR.name)
+    if highest is None:  # A timestamp. A message that is new is in a field that is new.
+        return False
+    for field, value in message.ListFields():
+        values = value if field.is_repeated else [value]
+        if (
+            field.number > highest
+            or (field.enum_type and max(values) > PREVIOUS[field.enum_type.name])
+            or any(isinstance(each, Message) and _is_beyond_previous(each) for each in values)
+        ):
+            return True
+    return False
