@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tenure import v1 as pb
 from tenure.core import commands, notes
 from tenure.core.calls import call_failed
-from tenure.core.errors import TenureError, session_moved
+from tenure.core.errors import TenureError, bad_request, session_moved
 from tenure.core.family import unpark
 from tenure.core.history import History
 from tenure.core.ids import NAME, new_id
@@ -110,6 +110,19 @@ def arrival(
 def note(text: str) -> pb.Event:
     """Tells the model something."""
     return pb.Event(synthetic_added=pb.SyntheticAdded(message_id=new_id("msg"), text=text))
+
+
+def change_directory(session: pb.Session, directory: str) -> list[pb.Event]:
+    """The session arrives in the new directory as if from elsewhere, leaving all consent behind."""
+    if directory == session.directory:
+        return []
+    if session.HasField("parent"):  # An arrival would free it of the rules of those above it.
+        raise bad_request(f"session {session.id} began as a subagent, and keeps its directory")
+    if session.status not in STOPPED or session.children or session.move_to:
+        message = f"session {session.id} is at work; interrupt it before you change its directory"
+        raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
+    told = f"The user has changed the working directory from {session.directory} to {directory}."
+    return [*settling_in(settings_of(session, directory)), note(told)]
 
 
 def settling_in(granted: pb.SessionArrived) -> list[pb.Event]:

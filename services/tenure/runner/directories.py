@@ -24,6 +24,14 @@ def resolve_directory(directory: str, roots: Sequence[str]) -> str:
     raise TenureError(pb.ERROR_REASON_DIRECTORY_NOT_ALLOWED, f"{directory} {problem}")
 
 
+def directory_of(session: pb.Session, roots: Sequence[str]) -> str:
+    try:
+        return resolve_directory(session.directory, roots)
+    except TenureError as error:
+        advice = f'if it has moved: tenure run --session {session.id} --dir NEW "PROMPT"'
+        raise TenureError(error.reason, f"{error}; {advice}") from None
+
+
 def check_directory(directory: str) -> str:
     if not ABSOLUTE_PATH.fullmatch(directory):
         raise bad_request(f"directory must be an absolute path, not {directory[:200]!r}")

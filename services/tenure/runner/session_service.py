@@ -10,7 +10,7 @@ from tenure import v1 as pb
 from tenure.core import commands, limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
-from tenure.core.moves import settings_of
+from tenure.core.moves import change_directory, settings_of
 from tenure.core.summary import summarize
 from tenure.core.text import shorten
 from tenure.hosting.models import resolve_agent, resolve_model
@@ -48,8 +48,7 @@ class SessionService:
             client_tools=client_tools,
         )
         self._check_choice(created)
-        if created.workspace == self._premises.workspace:  # No other runner sees its files.
-            created.directory = resolve_directory(created.directory, self._premises.roots)
+        created.directory = self._resolved(created.directory, created.workspace)
         session = await self._control.create(session_id, [pb.Event(session_created=created)])
         if session is None:
             taken = await self._log.sessions.find(session_id)
@@ -65,10 +64,16 @@ class SessionService:
         self, request: pb.UpdateSessionRequest, caller: Caller
     ) -> pb.UpdateSessionResponse:
         budget, client_tools = _settings(request)
-        updated = pb.SessionUpdated(budget=budget, client_tools=client_tools)
-        session = await self._control.change(
-            request.session_id, caller.project, lambda _: [pb.Event(session_updated=updated)]
-        )
+        directory = request.directory and check_directory(request.directory)
+
+        def update(session: pb.Session) -> list[pb.Event]:
+            updated = pb.SessionUpdated(budget=budget, client_tools=client_tools)
+            events = [pb.Event(session_updated=updated)] if updated.ListFields() else []
+            if directory:
+                events += change_directory(session, self._resolved(directory, session.workspace))
+            return events
+
+        session = await self._control.change(request.session_id, caller.project, update)
         return pb.UpdateSessionResponse(session=session)
 
     async def fork_session(
@@ -228,6 +233,12 @@ class SessionService:
 
     def _pinned_room(self, session: pb.Session) -> int:
         return limits.pinned_room(self._premises.window_of(session))
+
+    def _resolved(self, directory: str, workspace: str) -> str:
+        """A directory of another workspace is taken as given: this runner does not see it."""
+        if workspace != self._premises.workspace:
+            return directory
+        return resolve_directory(directory, self._premises.roots)
 
     def _check_choice(self, chosen: pb.SessionCreated) -> None:
         """Of a model and an agent. Another workspace has its own config."""

@@ -22,7 +22,7 @@ type SessionServiceClient interface {
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
 	// Lists the project's sessions, the last updated first.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
-	// Replaces a session's budget or its client tools.
+	// Replaces a session's budget, its client tools or its directory.
 	UpdateSession(ctx context.Context, in *UpdateSessionRequest, opts ...grpc.CallOption) (*UpdateSessionResponse, error)
 	// Makes an idle session with a copy of another's history. Both work in the same directory.
 	ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*ForkSessionResponse, error)
@@ -328,7 +328,7 @@ type SessionServiceServer interface {
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
 	// Lists the project's sessions, the last updated first.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
-	// Replaces a session's budget or its client tools.
+	// Replaces a session's budget, its client tools or its directory.
 	UpdateSession(context.Context, *UpdateSessionRequest) (*UpdateSessionResponse, error)
 	// Makes an idle session with a copy of another's history. Both work in the same directory.
 	ForkSession(context.Context, *ForkSessionRequest) (*ForkSessionResponse, error)

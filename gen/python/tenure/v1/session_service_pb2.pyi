@@ -189,7 +189,12 @@ class UpdateSessionRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     CLIENT_TOOLS_FIELD_NUMBER: _builtins.int
+    DIRECTORY_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
+    directory: _builtins.str
+    """An absolute path, as after its folder was renamed. The session must be stopped, and must not be
+    a subagent. No consent that was given in the old directory holds in the new one.
+    """
     @_builtins.property
     def budget(self) -> _session_pb2.SessionBudget: ...
     @_builtins.property
@@ -200,10 +205,11 @@ class UpdateSessionRequest(_message.Message):
         session_id: _builtins.str = ...,
         budget: _session_pb2.SessionBudget | None = ...,
         client_tools: _event_pb2.ClientTools | None = ...,
+        directory: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "client_tools", b"client_tools", "directory", b"directory", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

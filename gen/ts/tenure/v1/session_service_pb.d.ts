@@ -196,6 +196,14 @@ export declare type UpdateSessionRequest = Message<"tenure.v1.UpdateSessionReque
    * @generated from field: tenure.v1.ClientTools client_tools = 3;
    */
   clientTools?: ClientTools | undefined;
+
+  /**
+   * An absolute path, as after its folder was renamed. The session must be stopped, and must not be
+   * a subagent. No consent that was given in the old directory holds in the new one.
+   *
+   * @generated from field: string directory = 4;
+   */
+  directory: string;
 };
 
 /**
@@ -1411,7 +1419,7 @@ export declare const SessionService: GenService<{
     output: typeof ListSessionsResponseSchema;
   },
   /**
-   * Replaces a session's budget or its client tools.
+   * Replaces a session's budget, its client tools or its directory.
    *
    * @generated from rpc tenure.v1.SessionService.UpdateSession
    */
