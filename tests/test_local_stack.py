@@ -29,6 +29,32 @@ def tenure(tmp_path, directory, model, monkeypatch):
     shell("down")
 
 
+async def test_commands_get_the_environment_of_their_own_run(tenure, model, directory):
+    tenure.configure('bash.pass_env = ["JAVA_*"]\n' + model.config() + 'api_key_env = "MY_KEY"\n')
+    tenure("up", MY_KEY="sk-key", DATABASE_URL="of-a", VIRTUAL_ENV="/a", JAVA_HOME="/java")
+    report = "echo ${DATABASE_URL:0:4}/${VIRTUAL_ENV}/${MY_KEY}/${COPY}/${JAVA_HOME}"
+    command = Reply(calls=[Call("bash", command=report)])
+    model.script("b", command, Reply(calls=[Call("task", agent="default", prompt="go")]), "ok")
+    model.script(None, command, "done")
+    tenure.environment.pop("VIRTUAL_ENV", None)
+    of_b = {"DATABASE_URL": "of-b-with-a-password", "MY_KEY": "sk-key", "COPY": "sk-key"}
+    tenure("run", "hi", "--session", "b", "--yes", **of_b)
+    [of_child] = [r for r in model.requests if r.texts("user") == ["go"] and r.texts("tool")]
+    assert model.requests_of("b")[-1].texts("tool")[0] == "of-b/////java\n"
+    assert of_child.texts("tool") == ["of-b/////java\n"]
+
+    assert "with-a-password" not in tenure("sync", "export", "b").stdout
+    [saved] = (tenure.home / "environments").iterdir()
+    assert saved.stat().st_mode & 0o077 == 0
+    assert "sk-key" not in saved.read_text()
+    async with Client() as client:  # Another session under the same id has had no run.
+        await client.delete_session("b")
+        await client.create_session(directory, session_id="b")
+        assert (await client.shell("b", report)).output == "/////java\n"
+    tenure("rm", "b")
+    assert not saved.exists()
+
+
 async def test_a_new_key_restarts_the_stack_and_loses_no_command_client_or_other_key(
     tenure, model, directory
 ):

@@ -16,6 +16,7 @@ from tenure.core.terminal_output import render
         ("loading\rok\n", "okading\n"),
         ("loading\r\x1b[Kok\n", "ok\n"),
         ("loading\x1b[2K\x1b[1Gok", "ok"),
+        ("1/2\r        \rok\n", "ok\n"),
         ("left over\r", "left over"),
         ("\x1b[1;31mred\x1b(B\x1b[m \x1b[38:5:2mgreen\x1b[0m", "red green"),
         ("\x1b[?25l|\x08/\x08-\x08done\x1b[?25h\x07", "done"),
@@ -27,7 +28,7 @@ from tenure.core.terminal_output import render
         ("\x1b]an unended title\nnext", "an unended title\nnext"),
         ("a\rb\n" + "line\n" * 1000 + "\x1b[ALAST\n", "b\n" + "line\n" * 999 + "LAST\n"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_only_what_a_terminal_would_show_is_left(output, left):
     assert render(output) == left

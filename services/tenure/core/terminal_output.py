@@ -16,6 +16,8 @@ _INVISIBLE = re.compile(
     r"|\x1b[ -/]*+(?![\[78])[0-~]|\x1b[ -/]++[78]"
     r"|[\x07\x0e\x0f]"
 )
+# How a program erases a line on a terminal that takes no codes.
+_WIPE = re.compile(r"\r ++(?=\r)")
 _MOVE = re.compile(r"[\r\x08]|\x1b[78]|\x1b\[([0-?]*+)[ -/]*+([A-GJK])")
 
 
@@ -24,6 +26,7 @@ def render(output: str) -> str:
     if not any(control in output for control in "\x1b\r\x08\x07\x0e\x0f"):
         return output
     output = _INVISIBLE.sub("", output).replace("\r\n", "\n")
+    output = _WIPE.sub("\r\x1b[K", output)
     screen, position = _Screen(blanks=len(output) + 1000 * MAX_GAP), 0
     for move in _MOVE.finditer(output):
         screen.write(output[position : move.start()])

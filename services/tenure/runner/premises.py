@@ -19,6 +19,7 @@ from tenure.runner.directories import check_directory, resolve_directory
 from tenure.runner.file_cache import FileCache, Watched
 from tenure.runner.sources import Surroundings
 from tenure.runner.tools.base import Library
+from tenure.runner.tools.environment import CommandEnvironment
 from tenure.runner.tools.mcp_pool import McpPool, SessionServers
 from tenure.runner.tools.offer import Offer
 from tenure.runner.tools.snapshots import Snapshots
@@ -64,7 +65,7 @@ class Premises:
         tools = Toolbox(
             offer,
             permissions,
-            config.key_variables,
+            CommandEnvironment(session, self.log.sessions, config),
             Library(session, self.log, surroundings.skills),  # type: ignore[arg-type]
             Snapshots(directory, self.home) if config.snapshots else None,
             surroundings,

@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import stat
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from tenure.core import limits, notes
 from tenure.core.files import content_of, file_of
 from tenure.core.permissions import Permissions
 from tenure.core.text import well_formed
+from tenure.runner.tools.environment import CommandEnvironment
 from tenure.runner.tools.pools import FILES
 from tenure.store.log import Log
 
@@ -131,7 +132,7 @@ class Scope:
     """Where a call runs."""
 
     permissions: Permissions
-    secret_variables: Collection[str]
+    environment: CommandEnvironment
     library: Library
     stop: Stop
     output_bytes: int

@@ -6,18 +6,19 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Collection
 from contextlib import suppress
 
 from pydantic import Field
 
 from tenure.core import limits
+from tenure.core.terminal_output import render
 from tenure.runner.tools import reaper
 from tenure.runner.tools.base import Scope, Tool, ToolError
+from tenure.runner.tools.pools import SCANS
 
 DEFAULT_TIMEOUT_S = 120
 MAX_TIMEOUT_S = 86_400
-SECRET_PREFIXES = ("TENURE_", "OTEL_", "PGPASS", "PGSSL")
+RENDERED_AT_ONCE_BYTES = 4 * limits.KIB  # Any more is left to a thread.
 
 # Standard input is a socket whose other end only the runner holds. It closes however the runner
 # dies, and the first line then kills the command. The exit status comes back through it.
@@ -44,10 +45,12 @@ class Bash(Tool):
 
     async def run(self, scope: Scope) -> str:
         timeout_s = self.timeout_s or DEFAULT_TIMEOUT_S
+        environment = await scope.environment.variables()
+        scope.stop.check()
         lifeline, theirs = socket.socketpair()
         with lifeline:
             with theirs:
-                process = self._start(scope, theirs)
+                process = self._start(scope, environment, theirs)
             with process:
                 output = _Output(process, lifeline)
                 try:
@@ -55,8 +58,12 @@ class Bash(Tool):
                 finally:
                     output.stop_reading()
                     await asyncio.shield(asyncio.to_thread(_end, process))
-                text = output.text()
+                data = output.data()
 
+        if len(data) <= RENDERED_AT_ONCE_BYTES:
+            text = _text_of(data)
+        else:
+            text = await SCANS.run(scope.library.session.id, _text_of, data)
         if not output.ended.done():
             raise ToolError(
                 scope.stop.reason or f"The command timed out after {timeout_s:g} s.", text
@@ -65,12 +72,14 @@ class Bash(Tool):
             raise ToolError(problem, text)
         return text
 
-    def _start(self, scope: Scope, lifeline: socket.socket) -> subprocess.Popen[bytes]:
+    def _start(
+        self, scope: Scope, environment: dict[str, str], lifeline: socket.socket
+    ) -> subprocess.Popen[bytes]:
         # Not the loop's own subprocesses: they fork the whole runner, where this uses vfork.
         return subprocess.Popen(
             ["bash", "--norc", "-c", KEEPER, "bash", self.command, sys.executable, reaper.__file__],
             cwd=scope.permissions.directory,
-            env=_environment(scope.secret_variables),
+            env=environment,
             stdin=lifeline.fileno(),
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -95,10 +104,10 @@ class _Output:
         self._loop.remove_reader(self._lifeline)
         self._loop.remove_reader(self._pipe)
 
-    def text(self) -> str:
+    def data(self) -> bytearray:
         with suppress(BlockingIOError):
             self._data += os.read(self._pipe, limits.MIB)  # No pipe holds more.
-        return self._data[: limits.STORED_OUTPUT_BYTES].decode(errors="replace")
+        return self._data[: limits.STORED_OUTPUT_BYTES]
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):
@@ -123,19 +132,12 @@ class _Output:
             self.ended.set_result(problem)
 
 
+def _text_of(output: bytearray) -> str:
+    return render(output.decode(errors="replace"))
+
+
 def _end(process: subprocess.Popen[bytes]) -> None:
     with suppress(OSError):  # All at once, or bash would report its child's death as output.
         os.killpg(process.pid, signal.SIGKILL)
     reaper.kill_session(process.pid)  # Before it is reaped, while its id is still its own.
     process.wait()
-
-
-def _environment(secret_variables: Collection[str]) -> dict[str, str]:
-    """The runner's, without its secrets, under their own names or copied to others."""
-    names = {*secret_variables, "TENURE_DATABASE_URL", "TENURE_TOKEN"}
-    secrets = {os.environ.get(name) for name in names} - {""}
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in names and not name.startswith(SECRET_PREFIXES) and value not in secrets
-    }

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -28,6 +28,7 @@ from tenure.runner.tools.base import (
     Tool,
     ToolError,
 )
+from tenure.runner.tools.environment import CommandEnvironment
 from tenure.runner.tools.offer import BUILT_IN, Offer, Task
 from tenure.runner.tools.revert import Revert
 from tenure.runner.tools.shell import Bash
@@ -49,14 +50,14 @@ class Toolbox:
         self,
         offer: Offer,
         permissions: Permissions,
-        secret_variables: Collection[str],
+        environment: CommandEnvironment,
         library: Library,
         snapshots: Snapshots | None,
         surroundings: Surroundings,
     ) -> None:
         self._surroundings = surroundings
         self._offer, self._permissions, self._library = offer, permissions, library
-        self._secret_variables, self._snapshots = secret_variables, snapshots
+        self._environment, self._snapshots = environment, snapshots
         self._prepared: dict[str, _Prepared] = {}
 
     def repair(self, call: pb.ToolCall) -> None:
@@ -85,7 +86,7 @@ class Toolbox:
         effects = Effects(pb.ToolEnded(call_id=call.id), tracks_files=self._snapshots is not None)
         scope = Scope(
             self._permissions,
-            self._secret_variables,
+            self._environment,
             self._library,
             stop,
             output_bytes,
