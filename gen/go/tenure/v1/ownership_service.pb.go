@@ -485,9 +485,9 @@ type RenewResponse struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// The executions that were renewed. The runner has lost any other that it held when it asked.
+	// The executions that still stand. The runner has lost any other that it held when it asked.
 	ExecutionIds []string `protobuf:"bytes,1,rep,name=execution_ids,json=executionIds,proto3" json:"execution_ids,omitempty"`
-	// How long they now last.
+	// How long they all now last. It is less than a whole lease if one could not yet be renewed.
 	LeaseMs int32 `protobuf:"varint,2,opt,name=lease_ms,json=leaseMs,proto3" json:"lease_ms,omitempty"`
 }
 

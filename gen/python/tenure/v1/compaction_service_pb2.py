@@ -26,7 +26,7 @@ from tenure.v1 import error_pb2 as tenure_dot_v1_dot_error__pb2
 from tenure.v1 import event_pb2 as tenure_dot_v1_dot_event__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tenure/v1/compaction_service.proto\x12\ttenure.v1\x1a\x15tenure/v1/error.proto\x1a\x15tenure/v1/event.proto\"\x8a\x01\n\rCompactionJob\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x0b\n\x03seq\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12!\n\x06\x62udget\x18\x06 \x01(\x0b\x32\x11.tenure.v1.Budget\"\xb1\x01\n\x06\x42udget\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\x03\x12\x11\n\tthreshold\x18\x02 \x01(\x03\x12\x0f\n\x07\x63\x65iling\x18\x03 \x01(\x03\x12\x0c\n\x04keep\x18\x04 \x01(\x03\x12\x16\n\x0esummary_output\x18\x05 \x01(\x03\x12\x10\n\x08overhead\x18\x06 \x01(\x03\x12\x0c\n\x04\x61uto\x18\x07 \x01(\x08\x12\x12\n\nbackground\x18\x08 \x01(\x08\x12\x18\n\x10summary_thinking\x18\t \x01(\x03\"v\n\x10\x43ompactionResult\x12\x11\n\tcompacted\x18\x01 \x01(\x08\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1a\n\rretry_after_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_retry_after_s\"\x86\x01\n\x16\x43ompactIfNeededRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x1b.tenure.v1.CompactionReason\x12\x18\n\x10only_if_prepared\x18\x03 \x01(\x08\"F\n\x17\x43ompactIfNeededResponse\x12+\n\x06result\x18\x01 \x01(\x0b\x32\x1b.tenure.v1.CompactionResult\"D\n\x1b\x43ompactAfterOverflowRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\"K\n\x1c\x43ompactAfterOverflowResponse\x12+\n\x06result\x18\x01 \x01(\x0b\x32\x1b.tenure.v1.CompactionResult\">\n\x15PrepareSummaryRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\"\x18\n\x16PrepareSummaryResponse2\xad\x02\n\x11\x43ompactionService\x12X\n\x0f\x43ompactIfNeeded\x12!.tenure.v1.CompactIfNeededRequest\x1a\".tenure.v1.CompactIfNeededResponse\x12g\n\x14\x43ompactAfterOverflow\x12&.tenure.v1.CompactAfterOverflowRequest\x1a\'.tenure.v1.CompactAfterOverflowResponse\x12U\n\x0ePrepareSummary\x12 .tenure.v1.PrepareSummaryRequest\x1a!.tenure.v1.PrepareSummaryResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tenure/v1/compaction_service.proto\x12\ttenure.v1\x1a\x15tenure/v1/error.proto\x1a\x15tenure/v1/event.proto\"\x99\x01\n\rCompactionJob\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x10\n\x08owner_id\x18\x03 \x01(\t\x12\x0b\n\x03seq\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12!\n\x06\x62udget\x18\x06 \x01(\x0b\x32\x11.tenure.v1.Budget\x12\r\n\x05\x62irth\x18\x07 \x01(\x03\"\xb1\x01\n\x06\x42udget\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\x03\x12\x11\n\tthreshold\x18\x02 \x01(\x03\x12\x0f\n\x07\x63\x65iling\x18\x03 \x01(\x03\x12\x0c\n\x04keep\x18\x04 \x01(\x03\x12\x16\n\x0esummary_output\x18\x05 \x01(\x03\x12\x10\n\x08overhead\x18\x06 \x01(\x03\x12\x0c\n\x04\x61uto\x18\x07 \x01(\x08\x12\x12\n\nbackground\x18\x08 \x01(\x08\x12\x18\n\x10summary_thinking\x18\t \x01(\x03\"v\n\x10\x43ompactionResult\x12\x11\n\tcompacted\x18\x01 \x01(\x08\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.tenure.v1.Failure\x12\x1a\n\rretry_after_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_retry_after_s\"\x86\x01\n\x16\x43ompactIfNeededRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\x12+\n\x06reason\x18\x02 \x01(\x0e\x32\x1b.tenure.v1.CompactionReason\x12\x18\n\x10only_if_prepared\x18\x03 \x01(\x08\"F\n\x17\x43ompactIfNeededResponse\x12+\n\x06result\x18\x01 \x01(\x0b\x32\x1b.tenure.v1.CompactionResult\"D\n\x1b\x43ompactAfterOverflowRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\"K\n\x1c\x43ompactAfterOverflowResponse\x12+\n\x06result\x18\x01 \x01(\x0b\x32\x1b.tenure.v1.CompactionResult\">\n\x15PrepareSummaryRequest\x12%\n\x03job\x18\x01 \x01(\x0b\x32\x18.tenure.v1.CompactionJob\"\x18\n\x16PrepareSummaryResponse2\xad\x02\n\x11\x43ompactionService\x12X\n\x0f\x43ompactIfNeeded\x12!.tenure.v1.CompactIfNeededRequest\x1a\".tenure.v1.CompactIfNeededResponse\x12g\n\x14\x43ompactAfterOverflow\x12&.tenure.v1.CompactAfterOverflowRequest\x1a\'.tenure.v1.CompactAfterOverflowResponse\x12U\n\x0ePrepareSummary\x12 .tenure.v1.PrepareSummaryRequest\x1a!.tenure.v1.PrepareSummaryResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,23 +34,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tenure.v1.compaction_servic
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMPACTIONJOB']._serialized_start=96
-  _globals['_COMPACTIONJOB']._serialized_end=234
-  _globals['_BUDGET']._serialized_start=237
-  _globals['_BUDGET']._serialized_end=414
-  _globals['_COMPACTIONRESULT']._serialized_start=416
-  _globals['_COMPACTIONRESULT']._serialized_end=534
-  _globals['_COMPACTIFNEEDEDREQUEST']._serialized_start=537
-  _globals['_COMPACTIFNEEDEDREQUEST']._serialized_end=671
-  _globals['_COMPACTIFNEEDEDRESPONSE']._serialized_start=673
-  _globals['_COMPACTIFNEEDEDRESPONSE']._serialized_end=743
-  _globals['_COMPACTAFTEROVERFLOWREQUEST']._serialized_start=745
-  _globals['_COMPACTAFTEROVERFLOWREQUEST']._serialized_end=813
-  _globals['_COMPACTAFTEROVERFLOWRESPONSE']._serialized_start=815
-  _globals['_COMPACTAFTEROVERFLOWRESPONSE']._serialized_end=890
-  _globals['_PREPARESUMMARYREQUEST']._serialized_start=892
-  _globals['_PREPARESUMMARYREQUEST']._serialized_end=954
-  _globals['_PREPARESUMMARYRESPONSE']._serialized_start=956
-  _globals['_PREPARESUMMARYRESPONSE']._serialized_end=980
-  _globals['_COMPACTIONSERVICE']._serialized_start=983
-  _globals['_COMPACTIONSERVICE']._serialized_end=1284
+  _globals['_COMPACTIONJOB']._serialized_end=249
+  _globals['_BUDGET']._serialized_start=252
+  _globals['_BUDGET']._serialized_end=429
+  _globals['_COMPACTIONRESULT']._serialized_start=431
+  _globals['_COMPACTIONRESULT']._serialized_end=549
+  _globals['_COMPACTIFNEEDEDREQUEST']._serialized_start=552
+  _globals['_COMPACTIFNEEDEDREQUEST']._serialized_end=686
+  _globals['_COMPACTIFNEEDEDRESPONSE']._serialized_start=688
+  _globals['_COMPACTIFNEEDEDRESPONSE']._serialized_end=758
+  _globals['_COMPACTAFTEROVERFLOWREQUEST']._serialized_start=760
+  _globals['_COMPACTAFTEROVERFLOWREQUEST']._serialized_end=828
+  _globals['_COMPACTAFTEROVERFLOWRESPONSE']._serialized_start=830
+  _globals['_COMPACTAFTEROVERFLOWRESPONSE']._serialized_end=905
+  _globals['_PREPARESUMMARYREQUEST']._serialized_start=907
+  _globals['_PREPARESUMMARYREQUEST']._serialized_end=969
+  _globals['_PREPARESUMMARYRESPONSE']._serialized_start=971
+  _globals['_PREPARESUMMARYRESPONSE']._serialized_end=995
+  _globals['_COMPACTIONSERVICE']._serialized_start=998
+  _globals['_COMPACTIONSERVICE']._serialized_end=1299
 # @@protoc_insertion_point(module_scope)

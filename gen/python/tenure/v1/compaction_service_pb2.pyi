@@ -30,6 +30,7 @@ class CompactionJob(_message.Message):
     SEQ_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    BIRTH_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     execution_id: _builtins.str
     owner_id: _builtins.str
@@ -37,6 +38,8 @@ class CompactionJob(_message.Message):
     """The last event that the runner has seen. If a turn or a checkpoint follows it, nothing is done."""
     model: _builtins.str
     """As `provider/model`."""
+    birth: _builtins.int
+    """The session's `create_time`, in microseconds. 0: whichever session has the id."""
     @_builtins.property
     def budget(self) -> Global___Budget: ...
     def __init__(
@@ -48,10 +51,11 @@ class CompactionJob(_message.Message):
         seq: _builtins.int = ...,
         model: _builtins.str = ...,
         budget: Global___Budget | None = ...,
+        birth: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "execution_id", b"execution_id", "model", b"model", "owner_id", b"owner_id", "seq", b"seq", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["birth", b"birth", "budget", b"budget", "execution_id", b"execution_id", "model", b"model", "owner_id", b"owner_id", "seq", b"seq", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -238,10 +238,10 @@ class RenewResponse(_message.Message):
     EXECUTION_IDS_FIELD_NUMBER: _builtins.int
     LEASE_MS_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
-    """How long they now last."""
+    """How long they all now last. It is less than a whole lease if one could not yet be renewed."""
     @_builtins.property
     def execution_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The executions that were renewed. The runner has lost any other that it held when it asked."""
+        """The executions that still stand. The runner has lost any other that it held when it asked."""
 
     def __init__(
         self,

@@ -31,7 +31,8 @@ class SessionServiceStub:
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     def __init__(self, channel):
@@ -168,7 +169,8 @@ class SessionServiceServicer:
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     def CreateSession(self, request, context):
@@ -482,7 +484,8 @@ class SessionService:
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     @staticmethod

@@ -32,7 +32,8 @@ class SessionServiceStub:
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     @_typing.overload
@@ -106,7 +107,8 @@ class SessionServiceAsyncStub(SessionServiceStub):
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -176,7 +178,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
     token's project. No response is larger than gRPC's default limit of 4 MiB.
 
-    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+    Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+    be used again. The page tokens of the old session are then NOT_FOUND.
     """
 
     @_abc_1.abstractmethod

@@ -51,6 +51,13 @@ export declare type CompactionJob = Message<"tenure.v1.CompactionJob"> & {
    * @generated from field: tenure.v1.Budget budget = 6;
    */
   budget?: Budget | undefined;
+
+  /**
+   * The session's `create_time`, in microseconds. 0: whichever session has the id.
+   *
+   * @generated from field: int64 birth = 7;
+   */
+  birth: bigint;
 };
 
 /**

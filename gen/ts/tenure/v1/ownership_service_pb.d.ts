@@ -197,14 +197,14 @@ export declare const RenewRequestSchema: GenMessage<RenewRequest>;
  */
 export declare type RenewResponse = Message<"tenure.v1.RenewResponse"> & {
   /**
-   * The executions that were renewed. The runner has lost any other that it held when it asked.
+   * The executions that still stand. The runner has lost any other that it held when it asked.
    *
    * @generated from field: repeated string execution_ids = 1;
    */
   executionIds: string[];
 
   /**
-   * How long they now last.
+   * How long they all now last. It is less than a whole lease if one could not yet be renewed.
    *
    * @generated from field: int32 lease_ms = 2;
    */

@@ -6,6 +6,7 @@ import type { GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegen
 import type { Message } from "@bufbuild/protobuf";
 import type { CompactionSettings, Delivery, Input, Session, SessionBudget } from "./session_pb.js";
 import type { ClientTools, Event } from "./event_pb.js";
+import type { Timestamp } from "@bufbuild/protobuf/wkt";
 import type { Failure } from "./error_pb.js";
 import type { Message as Message$1 } from "./message_pb.js";
 
@@ -289,6 +290,14 @@ export declare type DeleteSessionRequest = Message<"tenure.v1.DeleteSessionReque
    * @generated from field: string session_id = 1;
    */
   sessionId: string;
+
+  /**
+   * The session's `create_time`. Give it to make the call safe to repeat: a later session with the
+   * same id is then NOT_FOUND.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 2;
+   */
+  createTime?: Timestamp | undefined;
 };
 
 /**
@@ -973,6 +982,14 @@ export declare type Follow = Message<"tenure.v1.Follow"> & {
    * @generated from field: uint32 tag = 3;
    */
   tag: number;
+
+  /**
+   * The session's `create_time`. Give it when you follow again: a later session with the same id
+   * is then not found.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 4;
+   */
+  createTime?: Timestamp | undefined;
 };
 
 /**
@@ -1037,6 +1054,13 @@ export declare type Update = Message<"tenure.v1.Update"> & {
     value: Failure;
     case: "error";
   } | { case: undefined; value?: undefined };
+
+  /**
+   * The session's `create_time`. Set on a follow's first update.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 6;
+   */
+  createTime?: Timestamp | undefined;
 };
 
 /**
@@ -1385,7 +1409,8 @@ export declare const ReadContentResponseSchema: GenMessage<ReadContentResponse>;
  * Calls need the metadata `authorization: Bearer TOKEN` with a client token, and reach only that
  * token's project. No response is larger than gRPC's default limit of 4 MiB.
  *
- * Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`.
+ * Ids that a client chooses have 1 to 128 letters, digits and `_ . : -`. A deleted session's id may
+ * be used again. The page tokens of the old session are then NOT_FOUND.
  *
  * @generated from service tenure.v1.SessionService
  */
