@@ -66,7 +66,7 @@ class Premises:
             offer,
             permissions,
             CommandEnvironment(session, self.log.sessions, config),
-            Library(session, self.log, surroundings.skills),  # type: ignore[arg-type]
+            Library(session, self.log, surroundings.skills),
             Snapshots(directory, self.home) if config.snapshots else None,
             surroundings,
         )

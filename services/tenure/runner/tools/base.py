@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -15,6 +15,7 @@ from tenure import v1 as pb
 from tenure.core import limits, notes
 from tenure.core.files import content_of, file_of
 from tenure.core.permissions import Permissions
+from tenure.core.skills import Skill
 from tenure.core.text import well_formed
 from tenure.runner.tools.environment import CommandEnvironment
 from tenure.runner.tools.pools import FILES
@@ -111,20 +112,12 @@ class Effects:
 
 
 @dataclass(frozen=True)
-class Skill:
-    name: str
-    description: str
-    folder: str
-    text: str
-
-
-@dataclass(frozen=True)
 class Library:
     """What a session can look up."""
 
     session: pb.Session  # As it was when the execution began.
     log: Log
-    skills: Callable[[], Mapping[str, Skill]]
+    skills: Callable[[], Awaitable[Mapping[str, Skill]]]
 
 
 @dataclass(frozen=True, slots=True)

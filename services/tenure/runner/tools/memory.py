@@ -26,7 +26,7 @@ class LoadSkill(Tool):
     name: str
 
     async def run(self, scope: Scope) -> str:
-        skills = await scope.library.skills()  # type: ignore[misc]
+        skills = await scope.library.skills()
         if self.name not in skills:
             raise ToolError(f"There is no such skill. On offer: {', '.join(skills) or 'none'}.")
         return (
