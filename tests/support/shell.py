@@ -74,5 +74,5 @@ class Terminal:
         before, _, self.shown = self.shown.partition(text)
         return before
 
-    def type(self, line):
-        os.write(self._screen, f"{line}\n".encode())
+    def type(self, line, end="\n"):
+        os.write(self._screen, f"{line}{end}".encode())

@@ -492,6 +492,7 @@ class Approval(_message.Message):
     SUBJECT_FIELD_NUMBER: _builtins.int
     WHOLE_TOOL_FIELD_NUMBER: _builtins.int
     CHILD_ID_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The id of the call."""
     tool: _builtins.str
@@ -501,6 +502,13 @@ class Approval(_message.Message):
     """Approving with `always` allows this tool with any arguments, and not only this subject."""
     child_id: _builtins.str
     """Set if it comes from this subagent, or from one below it."""
+    @_builtins.property
+    def diff(self) -> _message_pb2.Content:
+        """For `write` and `edit`: what would change, as a unified diff in UTF-8. Show it with the
+        question. `ReadContent` gives it for the session that made the call, which is the one whose
+        copy of this approval has no `child_id`. If the file changes first, the call fails.
+        """
+
     def __init__(
         self,
         *,
@@ -509,10 +517,11 @@ class Approval(_message.Message):
         subject: _builtins.str = ...,
         whole_tool: _builtins.bool = ...,
         child_id: _builtins.str = ...,
+        diff: _message_pb2.Content | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_id", b"child_id", "id", b"id", "subject", b"subject", "tool", b"tool", "whole_tool", b"whole_tool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_id", b"child_id", "diff", b"diff", "id", b"id", "subject", b"subject", "tool", b"tool", "whole_tool", b"whole_tool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,7 @@
 import type { GenEnum, GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
 import type { Message } from "@bufbuild/protobuf";
 import type { Failure } from "./error_pb.js";
-import type { File, ToolCall, Usage } from "./message_pb.js";
+import type { Content, File, ToolCall, Usage } from "./message_pb.js";
 import type { Timestamp } from "@bufbuild/protobuf/wkt";
 
 /**
@@ -537,6 +537,15 @@ export declare type Approval = Message<"tenure.v1.Approval"> & {
    * @generated from field: string child_id = 5;
    */
   childId: string;
+
+  /**
+   * For `write` and `edit`: what would change, as a unified diff in UTF-8. Show it with the
+   * question. `ReadContent` gives it for the session that made the call, which is the one whose
+   * copy of this approval has no `child_id`. If the file changes first, the call fails.
+   *
+   * @generated from field: tenure.v1.Content diff = 6;
+   */
+  diff?: Content | undefined;
 };
 
 /**
