@@ -31,8 +31,13 @@ class FollowStream:
     def __len__(self) -> int:
         return len(self._follows)
 
-    def follow(self, session_id: str, after_seq: int, deliver: Deliver) -> pb.Follow:
+    def follow(
+        self, session_id: str, after_seq: int, deliver: Deliver, birth: int = 0
+    ) -> pb.Follow:
+        """With `birth`, the follow ends if the id has passed to a later session."""
         follow = pb.Follow(session_id=session_id, after_seq=after_seq, tag=next(self._tags))
+        if birth:
+            follow.create_time.FromMicroseconds(birth)
         self._follows[follow.tag] = deliver
         self._unsent.follow.append(follow)
         self._changed.ring()

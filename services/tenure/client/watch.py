@@ -17,13 +17,13 @@ HEALTHY_S = 30
 
 
 class Subscription:
-    def __init__(self, stream: FollowStream, session_id: str, after_seq: int) -> None:
+    def __init__(self, stream: FollowStream, session_id: str, after_seq: int, birth: int) -> None:
         self._stream = stream
         self.updates: deque[pb.Update] = deque()
         self.arrived = Bell()
         self.open = True
         self.opened_at = time.monotonic()
-        self._follow = stream.follow(session_id, after_seq, self._take)
+        self._follow = stream.follow(session_id, after_seq, self._take, birth)
 
     def close(self) -> None:
         self.open = False
@@ -65,12 +65,13 @@ class Spelling:
 
 
 async def watch(
-    stream: FollowStream, session_id: str, after_seq: int, patience: Patience
+    stream: FollowStream, session_id: str, after_seq: int, patience: Patience, birth: int = 0
 ) -> AsyncGenerator[pb.Update]:
+    """It never goes on in a later session with the same id. The first update tells the `birth`."""
     spelling = Spelling()
     while True:
         spelling.restart()
-        subscription = Subscription(stream, session_id, after_seq)
+        subscription = Subscription(stream, session_id, after_seq, birth)
         try:
             while subscription.updates or (subscription.open and await subscription.arrived.wait()):
                 if not subscription.updates:
@@ -83,6 +84,7 @@ async def watch(
                     await patience.pause_or_raise(TenureError.of(update.error))
                     break
                 patience.reset()
+                birth = birth or update.create_time.ToMicroseconds()
                 if kind == "event":
                     after_seq = update.event.seq
                 if kind != "delta" or spelling.trim(update.delta):

@@ -8,6 +8,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import session_not_found
 from tenure.runner.hub import LiveAnswer
+from tenure.store.incarnations import requested_birth
 
 # What a stream keeps for a client that lags. Past it, events are read from Postgres again.
 QUEUED_BYTES = 16 * limits.MIB
@@ -26,6 +27,8 @@ class Follower:
         self._stream = stream
         self.session_id, self.tag = follow.session_id, follow.tag
         self.seq = self.known_seq = follow.after_seq if follow.HasField("after_seq") else -1
+        self.wanted_birth = requested_birth(follow.create_time)
+        self._birth_told = False
         self.birth: int | None = None  # Set once the session is known to be the caller's.
         self._heard: dict[int, int] = {}  # Until then, the last event heard of, by birth.
         self.failure: pb.Failure | None = None
@@ -70,6 +73,7 @@ class Follower:
 
     def fill(self, frame: pb.WatchResponse, room: int, live: LiveAnswer | None) -> int:
         """Add updates while there is room, and return the room left."""
+        first = len(frame.updates)
         while self.queue and room > 0:
             event, size = self.queue[0]
             if event.HasField("answer_ended"):
@@ -85,6 +89,9 @@ class Follower:
             self.seq, room = event.seq, room - size - len(self.session_id)
         if live and (live.birth, live.seq) == (self.birth, self.seq) and room > 0:
             room -= self._spell(frame, live.message_id, live.text, live.reasoning)
+        if not self._birth_told and len(frame.updates) > first:
+            frame.updates[first].create_time.FromMicroseconds(self.birth or 0)
+            self._birth_told = True
         return room
 
     def _spell(

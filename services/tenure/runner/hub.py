@@ -43,7 +43,7 @@ class Hub:
     def announce(self, session: pb.Session, events: Sequence[pb.Event]) -> None:
         """Consecutive committed events of one session. They may be old, or follow a gap."""
         session_id = session.id
-        if live := self.live.get(session_id):
+        if (live := self.live.get(session_id)) and live.birth == birth_of(session):
             for event in events:
                 if event.seq == live.seq + 1:
                     live.seq = event.seq

@@ -11,7 +11,8 @@ from typing import Protocol
 import grpc
 
 from tenure import v1 as pb
-from tenure.concurrency import Bell
+from tenure.concurrency import Background, Bell
+from tenure.faults import fault_point
 from tenure.rpc import UNDELIVERED, Metadata
 from tenure.v1.ownership_service_pb2_grpc import OwnershipServiceStub
 
@@ -23,6 +24,8 @@ RETRY_S = 0.1
 CALL_TIMEOUT_S = 3
 # Work stops when this share of the lease has passed, so it has stopped before a successor starts.
 TRUSTED_SHARE = 0.9
+# Leases are renewed after this share. A stall may take all that lies between the two.
+RENEW_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -78,26 +81,50 @@ class OwnershipLink:
             await asyncio.sleep(HEARTBEAT_S)
 
     async def attach_forever(self, holder: Holder) -> None:
-        for self._heartbeat.attachment in itertools.count(1):
-            self._beat_now = Bell()
-            call = self._stub.Attach(self._heartbeats(self._beat_now), metadata=self._credentials)
-            try:
-                async with asyncio.timeout(FIRST_ANSWER_S) as silence:
-                    async for response in call:
-                        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_S)
-                        if not self._stream_up:
-                            self._stream_up = True
-                            self._renew_now.ring()  # Leases may have been revoked meanwhile.
-                        for lease in response.leases:
-                            holder.take(lease)
-            except (grpc.aio.AioRpcError, TimeoutError):
+        """A silent stream stays open until a later one is answered.
+
+        The silence may have been this runner's own stall. Closing the stream would then leave it
+        one second to attach again, and cost it every lease if it stalled once more.
+        """
+        streams: list[asyncio.Task[None]] = []
+        async with Background() as background:
+            for self._heartbeat.attachment in itertools.count(1):
+                heard, patience_s = Bell(), FIRST_ANSWER_S
+                streams.append(stream := background.spawn(self._stream(holder, heard)))
+                stream.add_done_callback(heard.ring)
+                while await heard.wait(patience_s) and not stream.done():
+                    patience_s = SILENCE_S
+                    if not self._stream_up:
+                        self._stream_up = True
+                        self._renew_now.ring()  # Leases may have been revoked meanwhile.
+                        _close_all_but(streams, 1)
                 if self._stream_up or self._heartbeat.attachment == 50:
                     log.warning("no stream to the ownership service; trying again")
-            finally:
-                call.cancel()
                 self._stream_up = False
                 self.attached.clear()
-            await asyncio.sleep(RETRY_S)
+                _close_all_but(streams, 2)
+                await asyncio.sleep(RETRY_S)
+                fault_point("before_attaching_again")
+
+    async def _stream(self, holder: Holder, heard: Bell) -> None:
+        beat_now = self._beat_now = Bell()
+        ended = False
+
+        async def heartbeats() -> AsyncIterator[pb.AttachRequest]:
+            while not ended:
+                yield self._heartbeat
+                await beat_now.wait(HEARTBEAT_S)
+
+        call = self._stub.Attach(heartbeats(), metadata=self._credentials)
+        try:
+            with suppress(grpc.aio.AioRpcError):
+                async for response in call:
+                    heard.ring()
+                    for lease in response.leases:
+                        holder.take(lease)
+        finally:
+            ended = True
+            call.cancel()
 
     async def doubt_forever(self, holder: Holder) -> None:
         """With no stream, leases may be revoked at any moment, and only Postgres can say so."""
@@ -105,11 +132,6 @@ class OwnershipLink:
             await asyncio.sleep(HEARTBEAT_S)
             if not self.attached.is_set():
                 holder.reconsider(reread=True)
-
-    async def _heartbeats(self, beat_now: Bell) -> AsyncIterator[pb.AttachRequest]:
-        while beat_now is self._beat_now:
-            yield self._heartbeat
-            await beat_now.wait(HEARTBEAT_S)
 
     async def renew_forever(self, holder: Holder) -> None:
         lapse: asyncio.TimerHandle | None = None
@@ -139,4 +161,9 @@ class OwnershipLink:
             if same_stream and not self.attached.is_set():
                 self.attached.set()
                 holder.reconsider()
-            await self._renew_now.wait(lease_s / 3)
+            await self._renew_now.wait(lease_s * RENEW_SHARE)
+
+
+def _close_all_but(streams: list[asyncio.Task[None]], newest: int) -> None:
+    while len(streams) > newest:
+        streams.pop(0).cancel()

@@ -24,10 +24,10 @@ COPY_POLL_S = 0.03  # No owner tells of a copy's events.
 class Relay:
     def __init__(self, hub: Hub, peer: Peer, session: pb.Session, owner_id: str) -> None:
         self._hub, self._peer, self._session = hub, peer, session
-        self._seq = session.last_seq
+        self._seq, self.birth = session.last_seq, birth_of(session)
         self.owner_id: str | None = owner_id
         self._live: LiveAnswer | None = None
-        self._follow = peer.relay.follow(session.id, self._seq, self._take)
+        self._follow = peer.relay.follow(session.id, self._seq, self._take, self.birth)
 
     def close(self) -> None:
         self._peer.relay.unfollow(self._follow)
@@ -41,7 +41,7 @@ class Relay:
         elif update.HasField("delta"):
             delta = update.delta
             if self._live is None or self._live.message_id != delta.message_id:
-                self._live = LiveAnswer(birth_of(self._session), delta.message_id, self._seq)
+                self._live = LiveAnswer(self.birth, delta.message_id, self._seq)
                 self._hub.begin_answer(self._session.id, self._live)
             self._live.text += delta.text.encode()
             self._live.reasoning += delta.reasoning.encode()
@@ -62,7 +62,7 @@ class Relays:
         """Relay a session from its owner, if anyone watches it and that is another runner."""
         session, lease = head.session, head.lease
         relay = self._relays.get(session.id)
-        if relay and lease and relay.owner_id == lease.owner_id:
+        if relay and lease and (relay.owner_id, relay.birth) == (lease.owner_id, birth_of(session)):
             return
         self._close(session.id)
         elsewhere = lease and lease.owner_address and lease.owner_id != self._owner_id

@@ -22,6 +22,7 @@ from tenure.runner.premises import Premises
 from tenure.runner.tools.offer import check_client_tools
 from tenure.runner.tools.shell import MAX_TIMEOUT_S
 from tenure.store.forking import fork
+from tenure.store.incarnations import requested_birth
 from tenure.store.log import Log
 from tenure.store.tokens import Caller
 
@@ -92,7 +93,8 @@ class SessionService:
     async def delete_session(
         self, request: pb.DeleteSessionRequest, caller: Caller
     ) -> pb.DeleteSessionResponse:
-        await self._control.delete(request.session_id, caller.project)
+        birth = requested_birth(request.create_time)
+        await self._control.delete(request.session_id, caller.project, birth)
         return pb.DeleteSessionResponse()
 
     async def prompt(self, request: pb.PromptRequest, caller: Caller) -> pb.PromptResponse:

@@ -19,6 +19,7 @@ HEARTBEAT_S = 10
 # Sessions go first: a frame is then made while they wait for Postgres or a model.
 GIVE_WAY_S = 0.001
 READS_AT_ONCE = 64
+ECHOED_ID = 1000  # The characters that come back of an id that is refused as too long.
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,9 @@ class WatchStream:
 
     async def _admit(self, follower: Follower) -> None:
         try:
-            head = await self._sources.sessions.head(follower.session_id, self._project)
+            head = await self._sources.sessions.head(
+                follower.session_id, self._project, follower.wanted_birth
+            )
             if not -1 <= follower.seq <= head.session.last_seq:
                 raise bad_request(f"session {follower.session_id} has no event {follower.seq}")
             follower.admit(birth_of(head.session), head.session.last_seq)
@@ -146,7 +149,7 @@ class WatchStream:
             if room <= 0:
                 break
             if follower.failure:
-                self._end(follower, frame)
+                room -= self._end(follower, frame)
             if follower.failure or follower.birth is None:
                 continue
             room = follower.fill(frame, room, self._sources.hub.live.get(follower.session_id))
@@ -155,9 +158,13 @@ class WatchStream:
                 self._marked[follower] = None
         return frame, bool(self._marked)
 
-    def _end(self, follower: Follower, frame: pb.WatchResponse) -> None:
+    def _end(self, follower: Follower, frame: pb.WatchResponse) -> int:
+        """Return the size of the update that says so."""
         assert follower.failure is not None
         self._drop(follower.session_id, follower.tag)
-        frame.updates.add(session_id=follower.session_id, tag=follower.tag, error=follower.failure)
+        update = frame.updates.add(
+            session_id=follower.session_id[:ECHOED_ID], tag=follower.tag, error=follower.failure
+        )
         if not self._followers:
             self._refusal = TenureError.of(follower.failure)
+        return update.ByteSize()

@@ -6,6 +6,8 @@ background job, also names the session's birth: the microsecond in which its row
 
 from typing import Final
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from tenure import v1 as pb
 from tenure.core.summary import birth_of
 
@@ -24,6 +26,11 @@ def named(session: pb.Session | str) -> dict[str, object]:
     if isinstance(session, str):
         session = pb.Session(id=session)
     return {"session_id": session.id, "birth": birth_of(session) or None}
+
+
+def requested_birth(create_time: Timestamp) -> int:
+    """Of a request's field, which may hold anything. 0 if it is unset."""
+    return create_time.seconds * 1_000_000 + create_time.nanos // 1000
 
 
 def incarnation(session_id: str, birth: int) -> pb.Session:
