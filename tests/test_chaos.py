@@ -6,7 +6,7 @@ from tenure import v1 as pb
 from tenure.testing import Gate, Reply
 from tests.chaos.soak import append_without_fence, soak
 from tests.support.chat import Chat
-from tests.support.promises import broken_promises, effect
+from tests.support.promises import MCP_EFFECT, broken_promises, effect
 from tests.support.waiting import eventually
 
 ANSWERS = "select count(*) from session_event where type = 'answer_ended'"
@@ -18,6 +18,8 @@ async def test_a_short_soak_breaks_no_promise(tmp_path, cluster_class):
     assert report.violations == []
     assert report.events["recoveries"] > 0
     assert report.events["compaction_ended"] > 0
+    for deed in ("session_arrived", "session_forked", "calls of lookup", f"calls of {MCP_EFFECT}"):
+        assert report.events[deed] > 0
 
 
 async def test_without_the_fence_the_checker_finds_a_second_writer(new_cluster, model, directory):
@@ -34,6 +36,33 @@ async def test_without_the_fence_the_checker_finds_a_second_writer(new_cluster, 
         held.open()
         await eventually(lambda: cluster.sql(ANSWERS) == [(3,)])
     assert "one writer" in " ".join(broken_promises(cluster, model, chat.id, {}, directory))
+
+
+async def test_the_checker_finds_a_command_with_no_consent(chat, cluster, model, directory):
+    """It is shown a true log, and then the same with one event changed."""
+    chat.script(Reply(calls=[effect("asked")]), "done")
+    await chat.run(auto_approve=False)
+    await chat.client.approve(chat.id, (await chat.get()).approvals[0].id)
+    await chat.settled()
+    await chat.call(effect("unasked"))
+    await chat.client.set_budget(chat.id, pb.SessionBudget(tokens=10**6))
+    await chat.call(effect("last"))
+    assert broken_promises(cluster, model, chat.id, {}, directory) == []
+
+    events = await chat.events()
+    update = "update session_event set data = %s where session_id = %s and seq = %s"
+    for kind, change, expected in [
+        ("approval_answered", {"approval_answered": {"approval_id": "another"}}, "consent"),
+        ("approval_requested", {"approval_requested": {"approval": {"subject": "ls"}}}, "consent"),
+        ("approval_answered", {"session_arrived": {}}, "consent"),
+        ("session_updated", {"session_updated": {"budget": {"tokens": 1}}}, "budget"),
+    ]:
+        event = next(event for event in events if event.HasField(kind))
+        changed = event.SerializeToString() + pb.Event(**change).SerializeToString()
+        cluster.sql(update, changed, chat.id, event.seq)
+        [problem, *_] = broken_promises(cluster, model, chat.id, {}, directory)
+        assert f": {expected}: " in problem
+        cluster.sql(update, event.SerializeToString(), chat.id, event.seq)
 
 
 async def test_the_checker_finds_a_breach_of_each_other_promise(chat, cluster, model, directory):

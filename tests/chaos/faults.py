@@ -6,9 +6,17 @@ from collections import Counter
 
 
 class Faults:
-    def __init__(self, cluster, postgres, links, rng, lease_s):
-        """`links` has each runner's proxies: to the database, then to each ownership replica."""
-        self._cluster, self._postgres, self._links = cluster, postgres, links
+    def __init__(self, sites, postgres, rng, lease_s):
+        clusters = [site.cluster for site in sites]
+        self._links = {runner: links for site in sites for runner, links in site.links.items()}
+        self._targets = {  # By the last word of a fault's name.
+            "runner": list(self._links),
+            "replica": [each for cluster in clusters for each in cluster.replicas],
+            "compactor": [each for cluster in clusters for each in cluster.compactors],
+            "sync": [site.sync_service for site in sites],
+            "peer": [site.entrance for site in sites],
+            "postgres": [postgres],
+        }
         self._rng, self._lease_s = rng, lease_s
         self.done = Counter()
 
@@ -17,13 +25,7 @@ class Faults:
         under_way = {}
         for _ in range(count):
             kind = self._rng.choice(KINDS)
-            role = kind.rpartition("_")[2]
-            pools = {
-                "runner": self._cluster.runners,
-                "replica": self._cluster.replicas,
-                "compactor": self._cluster.compactors,
-            }
-            target = self._rng.choice(pools.get(role, [self._postgres]))
+            target = self._rng.choice(self._targets[kind.rpartition("_")[2]])
             # As likely to be shorter than the grace or the lease as to be longer.
             seconds = self._rng.choice([0.3, 1.5, self._lease_s + 1])
             await asyncio.sleep(self._rng.uniform(0.2, 2))
@@ -46,8 +48,8 @@ class Faults:
         await asyncio.sleep(seconds)
         service.send(signal.SIGCONT)
 
-    kill_replica = kill_compactor = kill_runner
-    freeze_replica = freeze_compactor = freeze_runner
+    kill_replica = kill_compactor = kill_sync = kill_runner
+    freeze_replica = freeze_compactor = freeze_sync = freeze_runner
 
     async def cut_database_of_runner(self, runner, seconds):
         await _break(self._links[runner][:1], "cut", seconds)
@@ -57,6 +59,12 @@ class Faults:
 
     async def silence_runner(self, runner, seconds):
         await _break(self._links[runner], "stall", seconds)
+
+    async def cut_peer(self, entrance, seconds):
+        await _break([entrance], "cut", seconds)
+
+    async def silence_peer(self, entrance, seconds):
+        await _break([entrance], "stall", seconds)
 
     async def crash_postgres(self, postgres, seconds):
         await asyncio.to_thread(postgres.stop)
@@ -91,5 +99,9 @@ KINDS = [
     "freeze_replica",
     "kill_compactor",
     "freeze_compactor",
+    "kill_sync",
+    "freeze_sync",
+    "cut_peer",
+    "silence_peer",
     "crash_postgres",
 ]

@@ -5,27 +5,39 @@ import random
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
+from tenure import v1 as pb
 from tenure.store.schema import routines
 from tenure.testing import ScriptedModel
 from tests.chaos.faults import Faults
-from tests.chaos.users import User, subagent
+from tests.chaos.recyclers import PROJECTS, Recycler, prune_forever
+from tests.chaos.sites import Site, mcp_server
+from tests.chaos.travellers import Traveller
+from tests.chaos.users import ForkingUser, ThriftyUser, User, subagent
 from tests.support.chat import Chat
 from tests.support.cluster import Cluster, Postgres
-from tests.support.promises import broken_promises
-from tests.support.proxy import Proxy, through
 from tests.support.waiting import eventually
 
 LEASE_S = 4
-WINDOW = 4000
-CALM_S = 120
+WINDOW = 5000
+CALM_S = 240
+# Of every ten sessions.
+KINDS = ["plain"] * 3 + ["forking", "thrifty", "recycling"] + ["travelling", "forceful"] * 2
+
+LEFT_OVER = """
+select id from session s where parent_id is not null and own_seq is null and (
+    status in ('busy', 'retrying') or family_news
+    or not exists (select from session where id = s.parent_id and project = s.project)
+)
+"""
+OWN_LOGS = "select id, last_seq from session where project = 'default' and own_seq is null"
+COPIES = "select id, last_seq from session where own_seq is not null"
 
 
 @dataclass
 class Report:
     faults: Counter
-    events: dict
+    events: Counter  # And what users did that no one kind of event counts.
     violations: list
 
 
@@ -33,86 +45,109 @@ async def soak(folder, *, seed, faults, sessions=200, fence=True, cluster_class=
     async with AsyncExitStack() as stack:
         postgres = stack.enter_context(Postgres(folder / "postgres"))
         model = stack.enter_context(ScriptedModel(subagent))
-        config = f"{model.config()}[ownership]\nlease_ms = {LEASE_S * 1000}\n"
-        config += f"[providers.scripted.models.model]\ncontext = {WINDOW}\n"
         model.windows["model"] = WINDOW
-        cluster = stack.enter_context(
-            cluster_class(folder, postgres.new_database(), config, replicas=2, compactors=1)
-        )
+        sites = await _start_sites(stack, folder, postgres, model, cluster_class)
+        home = sites[0]
         if not fence:
-            cluster.sql(append_without_fence())
-        links = await _start_runners(stack, cluster, postgres)
-
-        clients = []
-        for first in range(3):  # Each turns to another runner first.
-            order = cluster.runners[first:] + cluster.runners[:first]
-            clients.append(await stack.enter_async_context(cluster.client(*order, patience_s=120)))
-        users = []
-        for number in range(sessions):
-            (directory := folder / str(number)).mkdir()
-            chat = await Chat.create(clients[number % 3], model, directory)
-            users.append(User(chat, directory, seed * sessions + number + 1))
+            home.cluster.sql(append_without_fence())
+        users = await _make_users(stack, folder, sites, model, seed, sessions)
 
         calm = asyncio.Event()
-        watching = [asyncio.create_task(user.watch()) for user in users]
-        working = [asyncio.create_task(user.work(calm, think_s=sessions / 20)) for user in users]
-        chaos = Faults(cluster, postgres, links, random.Random(seed), LEASE_S)
+        pruning = asyncio.create_task(prune_forever(home.cluster))
+        watching = [asyncio.create_task(user.watch()) for user in users.values()]
+        working = {
+            name: asyncio.create_task(user.work(calm, think_s=sessions / 20))
+            for name, user in users.items()
+        }
+        for task in (pruning, *watching, *working.values()):
+            stack.callback(task.cancel)
+        chaos = Faults(sites, postgres, random.Random(seed), LEASE_S)
         await chaos.inflict(faults)
         calm.set()
-        await asyncio.wait(working, timeout=CALM_S if fence else 10)
+        await asyncio.wait(working.values(), timeout=CALM_S if fence else 10)
 
         violations = [f"an invalid request: {rule}" for rule in model.broken_rules]
-        for user, work, watch in zip(users, working, watching, strict=True):
-            violations += await _check(cluster, model, user, work, watch)
-        if "Traceback" in cluster.logs():
+        for name, user in users.items():
+            violations += await user.problems(home.cluster)
+            if not (work := working[name]).done() or work.exception():
+                trouble = f"met {work.exception()!r}" if work.done() else "still waits"
+                violations.append(f"{name}: its user {trouble}")
+        if pruning.done():
+            violations.append(f"prune failed: {pruning.exception()!r}")
+        if any("Traceback" in site.logs() for site in sites):
             violations.append(f"a service logged a traceback, in {folder}")
-        events = dict(cluster.sql("select type, count(*) from session_event group by type"))
-        [(events["recoveries"],)] = cluster.sql(
-            "select count(*) from session_input where starts_with(id, 'continue_')"
-        )
-        violations += await _check_subagents(cluster, events) if fence else []
-        return Report(chaos.done, events, violations)
+        violations += await _check_sites(sites) if fence else []
+        return Report(chaos.done, _count(sites, users.values()), violations)
 
 
-async def _check_subagents(cluster, events):
-    """Each `task` call has one child, and none is left at work."""
-    query = "select count(*), count(*) filter (where status = 'busy' or family_news) from session"
-    query += " where parent_id is not null"
+async def _start_sites(stack, folder, postgres, model, cluster_class):
+    """Two deployments that follow each other. Most sessions stay at the first."""
+    mcp_config, mcp_listens = await stack.enter_async_context(mcp_server())
+    config = f"{model.config()}[ownership]\nlease_ms = {LEASE_S * 1000}\n"
+    config += f"[providers.scripted.models.model]\ncontext = {WINDOW}\n{mcp_config}"
+    home, away = sites = [
+        stack.enter_context(Site(name, folder, postgres, config, cluster_class, **size))
+        for name, size in [
+            ("home", {"runners": 3, "replicas": 2}),
+            ("away", {"runners": 1, "replicas": 1}),
+        ]
+    ]
+    await mcp_listens()
+    await asyncio.gather(*(site.start(stack) for site in sites))
+    for site, peer in ((home, away), (away, home)):
+        site.know(peer, at=peer.entrance.address)
+        await site.syncing.start()
+    return sites
+
+
+async def _make_users(stack, folder, sites, model, seed, count):
+    """By the id of their session."""
+    home, users = sites[0], {}
+    in_projects = [await home.connect(stack, n, project) for n, project in enumerate(PROJECTS)]
+    for number in range(count):
+        kind, own_seed = KINDS[number % len(KINDS)], seed * count + number + 1
+        name = f"{kind}-{number}"
+        (directory := folder / name).mkdir()
+        if kind == "recycling":
+            users[name] = Recycler(name, in_projects, model, directory, own_seed)
+            continue
+        client = home.clients[number % len(home.clients)]
+        basis = await Chat.create(client, model, directory, session_id=name), directory, own_seed
+        if kind in ("travelling", "forceful"):
+            users[name] = Traveller(*basis, sites, forceful=kind == "forceful")
+        elif kind == "forking":
+            users[name] = ForkingUser(*basis, home.cluster, outside_tools=True)
+        else:
+            users[name] = (ThriftyUser if kind == "thrifty" else User)(*basis, outside_tools=True)
+    return users
+
+
+async def _check_sites(sites):
+    """No subagent is left at work or without its parent, and every copy has caught up."""
+
+    def problems():
+        for site, peer in (sites, reversed(sites)):
+            if left := site.cluster.sql(LEFT_OVER):
+                yield f"{site.name} has subagents that are at work or have no parent: {left}"
+            if behind := set(site.cluster.sql(OWN_LOGS)) - set(peer.cluster.sql(COPIES)):
+                yield f"{peer.name} lacks the end of these logs: {sorted(behind)}"
+
     with suppress(TimeoutError):
-        await eventually(lambda: cluster.sql(query) == [(events.get("tool_delegated", 0), 0)])
-        return []
-    return [f"subagents, and those at work: {cluster.sql(query)}"]
+        await eventually(lambda: not any(problems()), 90)
+    return list(problems())
 
 
-async def _start_runners(stack, cluster, postgres):
-    links = {}
-    database = urlsplit(cluster.database_url).netloc.partition("@")[2] or postgres.socket
-    for _ in range(3):
-        targets = [database, *(replica.address for replica in cluster.replicas)]
-        proxies = [await stack.enter_async_context(Proxy(target)) for target in targets]
-        runner = cluster.new_runner(
-            ownership=",".join(proxy.address for proxy in proxies[1:]),
-            TENURE_DATABASE_URL=through(proxies[0], cluster.database_url),
-        )
-        links[runner] = proxies
-    cluster.start(runners=0)
-    await asyncio.gather(*(runner.start() for runner in links))
-    return links
-
-
-async def _check(cluster, model, user, work, watch):
-    name = user.chat.id
-    problems = broken_promises(cluster, model, name, user.acknowledged, user.directory)
-    if not work.done() or work.exception():
-        problems.append(f"{name}: its user {work.exception() if work.done() else 'still waits'}")
-    elif not problems:
-        whole = list(range((await user.chat.get()).last_seq + 1))
-        await eventually(lambda: watch.done() or len(user.watched) >= len(whole))
-        if user.watched != whole:
-            problems.append(f"{name}: its watcher saw a gap or a duplicate")
-    work.cancel()
-    watch.cancel()
-    return problems
+def _count(sites, users):
+    """Events are counted at the first site, which has a copy of all but the recycled sessions."""
+    sql = sites[0].cluster.sql
+    counts = Counter(dict(sql("select type, count(*) from session_event group by type")))
+    [(counts["recoveries"],)] = sql(
+        "select count(*) from session_input where starts_with(id, 'continue_')"
+    )
+    for (data,) in sql("select data from session_event where type = 'answer_ended'"):
+        parts = pb.Event.FromString(data).answer_ended.parts
+        counts.update(f"calls of {part.tool.name}" for part in parts if part.HasField("tool"))
+    return sum((user.did for user in users), counts)
 
 
 def append_without_fence():

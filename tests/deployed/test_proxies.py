@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 
 async def test_a_short_soak_behind_proxies_breaks_no_promise(tmp_path):
     # This seed freezes the compaction service, and kills a runner, Postgres and a replica.
-    report = await soak(tmp_path, seed=330, faults=4, sessions=6, cluster_class=ProxiedCluster)
+    report = await soak(tmp_path, seed=470, faults=4, sessions=10, cluster_class=ProxiedCluster)
     assert report.violations == []
     assert report.events["answer_ended"] > 0
 

@@ -10,13 +10,15 @@ from tests.support.shell import Shell
 
 
 class Deployment:
-    def __init__(self, name, folder, database_url, config, cluster_class=Cluster, **options):
+    def __init__(
+        self, name, folder, database_url, config, cluster_class=Cluster, with_runner=True, **options
+    ):
         self.name, self.directory = name, (folder / "work").resolve()
         self.directory.mkdir(parents=True)
         self._config = f'workspace = "{name}"\n{config}'
         self.cluster = cluster_class(folder, database_url, self._config, **options)
         self.sync_service = self.cluster.new_sync().launch()
-        self.runner = self.cluster.new_runner().launch()
+        self.runner = self.cluster.new_runner().launch() if with_runner else None
 
     def __enter__(self):
         return self
