@@ -22,7 +22,7 @@ def edit(data, old, new, every=False):
         (b"a\r\nb\r\n", "\r\n", "\n", b"a\nb\n"),
         (b"a\r\nb\r\n", "a\r", "c\r", b"c\r\nb\r\n"),
         (b"a\nb\n", "a\r\nb", "c\r\nd", b"c\nd\n"),
-        (b"a\rb\r", "b", "c", b"a\rc\r"),
+        (b"a\rb\r", "a\nb", "a\nc\nd", b"a\rc\rd\r"),
         ("# 日本語\nx\n".encode("shift_jis"), "x", "y", "# 日本語\ny\n".encode("shift_jis")),
     ],
 )

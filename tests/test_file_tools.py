@@ -82,3 +82,11 @@ async def test_a_near_miss_reaches_the_model_with_its_white_space(chat, director
     [result] = await chat.call(Call("edit", path="f", old="if ready:\n    start()", new=""))
     assert result.startswith("Error: `old` does not occur in f.")
     assert "line 1:\nif ready:\n\tstart()\n" in result
+
+
+async def test_lines_that_end_in_a_lone_carriage_return_are_lines(chat, directory):
+    make(directory, {"f": "one\rtwo\r"})
+    results = await chat.call(Call("grep", pattern="^two$"), Call("read", path="f", offset=2))
+    assert results == ["f:2:two", "two\n"]
+    await chat.call(Call("write", path="f", content="a\nb\n"))
+    assert (directory / "f").read_bytes() == b"a\rb\r"

@@ -35,7 +35,7 @@ def rewritten(file: TextFile, content: str) -> bytes | None:
 def in_style_of(file: TextFile, content: str) -> str:
     """Models write line feeds, whatever the file has."""
     content = content.removeprefix(BOM) if file.bom else content
-    return with_newline(content, "\r\n") if file.newline == "\r\n" else content
+    return content if file.newline == "\n" else with_newline(content, file.newline)
 
 
 def edited(file: TextFile, old: str, new: str, *, every: bool) -> tuple[bytes, int]:
@@ -44,7 +44,7 @@ def edited(file: TextFile, old: str, new: str, *, every: bool) -> tuple[bytes, i
     # An edit that is about line ends, or that cuts one in half, means them as they are written.
     literal = plain_old == plain_new or plain_old.endswith("\r")
     if not literal:
-        text, old, new = with_newline(text, "\n"), plain_old, plain_new
+        text, old, new = with_newline(file.lines_text, "\n"), plain_old, plain_new
 
     if (first := text.find(old)) < 0:
         raise NoMatch("`old` does not occur")
@@ -58,6 +58,8 @@ def edited(file: TextFile, old: str, new: str, *, every: bool) -> tuple[bytes, i
         raise EditRefused("the edit would make it larger than 64 MiB")
     _check_encodable(file, old, new)
 
+    if file.newline == "\r" and not literal:
+        return file.encode(text.replace(old, new).replace("\n", "\r")), count
     if len(text) == len(file.text):
         return file.encode(text.replace(old, new)), count
     return file.encode(_replace_among_crlf(file, text, old, new)), count

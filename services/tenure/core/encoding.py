@@ -24,7 +24,9 @@ class TextFile:
 
     @property
     def newline(self) -> str:
-        """How most of its lines end."""
+        """How most of its lines end. A lone CR counts only in a file that has no other line end."""
+        if "\n" not in self.text and self.text.count("\r") > 1:
+            return "\r"
         return "\r\n" if 2 * self.text.count("\r\n") > self.text.count("\n") else "\n"
 
     @property
@@ -33,6 +35,11 @@ class TextFile:
         if self.encoding not in LEGACY_ENCODINGS:
             return False
         return bool(self.bom) or not self.encode(self.text).decode(errors="ignore").isascii()
+
+    @property
+    def lines_text(self) -> str:
+        """The text, with each line ending in LF or CRLF."""
+        return self.text.replace("\r", "\n") if self.newline == "\r" else self.text
 
     def encode(self, text: str) -> bytes:
         """`text` as this file would hold it. Raises `UnicodeEncodeError` if it cannot."""

@@ -52,10 +52,11 @@ class Read(PathTool):
             except NotText as why:
                 raise ToolError(f"{self.path} {why}") from None
         part, notices = self._first_part(text, budget)
+        encoding = blocks.start.encoding
         if blocks.lossy and "\ufffd" in part:
-            notices.append(f"[\ufffd stands for bytes that are not {blocks.encoding}.]")
-        elif blocks.encoding in LEGACY_ENCODINGS and not part.isascii():
-            notices.append(f"[The file is not valid UTF-8, and is shown as {blocks.encoding}.]")
+            notices.append(f"[\ufffd stands for bytes that are not {encoding}.]")
+        elif encoding in LEGACY_ENCODINGS and not part.isascii():
+            notices.append(f"[The file is not valid UTF-8, and is shown as {encoding}.]")
         return f"{part}\n{' '.join(notices)}" if notices else part
 
     def _from_offset(self, blocks: Iterator[str], size: int) -> Steps[str]:
@@ -134,8 +135,7 @@ def _sample_of(path: str) -> TextFile:
     """Enough of a file to show how it is saved. One that has no text to go by is like a new one."""
     try:
         with open_regular(path) as file:
-            blocks = TextBlocks(file)
-            return TextFile(next(iter(blocks), ""), blocks.encoding, blocks.bom)
+            return TextBlocks(file).start
     except (FileNotFoundError, PermissionError, NotText):
         return TextFile("")
 
@@ -160,7 +160,7 @@ class Edit(FileWriter):
         except NotText as why:
             raise ToolError(f"{self.path} {why}") from None
         except NoMatch:
-            near = describe_near_match(file.text, self.old)
+            near = describe_near_match(file.lines_text, self.old)
             advice = "" if near else ", and nor does anything like it; read the file again"
             raise ToolError(f"`old` does not occur in {self.path}{advice}.", near) from None
         except EditRefused as why:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from tenure.core import limits
-from tenure.core.encoding import check_text, decode, encoding_of
+from tenure.core.encoding import TextFile, check_text, decode, encoding_of
 
 BLOCK = 4 * limits.MIB
 
@@ -13,18 +13,22 @@ BLOCK = 4 * limits.MIB
 class TextBlocks:
     """Raises `NotText`, at once or when it comes to the binary part of a file."""
 
+    start: TextFile  # Enough of the file to show how it is saved.
+
     def __init__(self, file: BinaryIO) -> None:
         # Whether a large file had bytes that do not fit the encoding which it began in.
         self.lossy = False
         start = file.read(BLOCK)
         if len(start) < BLOCK:
-            whole = decode(start)
-            self.encoding, self.bom = whole.encoding, whole.bom
-            self._blocks = iter([whole.text] if whole.text else [])
+            self.start = decode(start)
+            self._blocks = iter([self.start.lines_text])
         else:
-            self.encoding, self.bom = encoding_of(start)
-            file.seek(len(self.bom))
-            self._blocks = self._stream(io.TextIOWrapper(file, self.encoding, "replace", "\n"))
+            encoding, bom = encoding_of(start)
+            self.start = TextFile(start[len(bom) :].decode(encoding, "ignore"), encoding, bom)
+            check_text(self.start.text)
+            file.seek(len(bom))
+            newline = None if self.start.newline == "\r" else "\n"  # None makes each CR an LF.
+            self._blocks = self._stream(io.TextIOWrapper(file, encoding, "replace", newline))
 
     def __iter__(self) -> Iterator[str]:
         """Each block ends with a line, unless that line is longer than a block."""
