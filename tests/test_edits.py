@@ -85,6 +85,11 @@ def test_a_near_miss_shows_the_text_and_the_first_difference(old, line):
     assert f"first difference is in line {line}." in said
 
 
+def test_among_many_like_lines_the_right_one_is_found():
+    text = "".join(f"\tcall({n})\n" for n in range(80_000))
+    assert "begins at line 70001:" in describe_near_match(text, "    call(70000)\n    call(70001)")
+
+
 def test_what_cannot_be_seen_is_escaped():
     said = describe_near_match("\tx\u200b = 1\n", "    x = 1")
     assert said.endswith("The file has: '\\tx\\u200b = 1'\n`old` has:    '    x = 1'")

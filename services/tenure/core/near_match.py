@@ -13,8 +13,9 @@ from typing import NamedTuple
 from tenure.core.edits import occurrences
 from tenure.core.encoding import with_newline
 
-FRAGMENT = re.compile(r"(?=(\S{4}))|(?<!\S)(\S{1,3})(?!\S)")
-FRAGMENTS_COUNTED = 48
+# Whole words are the rarest, and any four characters of a word survive a typing error in it.
+FRAGMENT_KINDS = (re.compile(r"(\S+)"), re.compile(r"(?=(\S{4}))"))
+FRAGMENTS_PER_KIND = 24
 PLACES_COMPARED = 60
 PLACES_PER_FRAGMENT = 20
 COMPARED_CHARACTERS = 600
@@ -45,11 +46,13 @@ def _places(text: str, old: str) -> list[Place]:
     """Where `old` would lie, if one of its rarest fragments is where it belongs."""
     # Lowering this one letter would make it two, and shift every position after it.
     lowered, wanted = (each.replace("İ", "i").lower() for each in (text, old))
-    fragments = {m[1] or m[2]: m.start() for m in FRAGMENT.finditer(wanted, 0, SHOWN_CHARACTERS)}
-    sample = list(fragments)[:: len(fragments) // FRAGMENTS_COUNTED + 1]
+    fragments: dict[str, int] = {}
+    for kind in FRAGMENT_KINDS:
+        found = {match[1]: match.start() for match in kind.finditer(wanted, 0, SHOWN_CHARACTERS)}
+        fragments.update(list(found.items())[:: len(found) // FRAGMENTS_PER_KIND + 1])
     hits = (
         (position, fragments[fragment])
-        for fragment in sorted(sample, key=lowered.count)
+        for fragment in sorted(fragments, key=lowered.count)
         for position in itertools.islice(occurrences(fragment, lowered, 1), PLACES_PER_FRAGMENT)
     )
     places: dict[Place, None] = {}

@@ -15,7 +15,7 @@ from tenure.hosting.config import Config, DirectoryConfig
 from tenure.hosting.config_files import ConfigFile, load_directory_config
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.runner.agent import Agent, lineage_of, model_name
-from tenure.runner.directories import check_directory, resolve_directory
+from tenure.runner.directories import check_directory, directory_of, resolve_directory
 from tenure.runner.file_cache import FileCache, Watched
 from tenure.runner.sources import Surroundings
 from tenure.runner.tools.base import Library
@@ -53,7 +53,7 @@ class Premises:
     files: FileCache
 
     def directory_of(self, session: pb.Session) -> str:
-        return resolve_directory(session.directory, self.roots)
+        return directory_of(session, self.roots)
 
     async def equip(
         self, session: pb.Session, config: Config, directory: str, servers: SessionServers

@@ -32,7 +32,7 @@ class FairPool:
 # Work with a bound on its size, such as a write. It never waits behind a scan or a snapshot.
 FILES = FairPool("files", threads=32, per_session=2)
 # Scans keep the interpreter busy. More threads would not speed them up, and would slow all else.
-SCANS = FairPool("scan", threads=4, per_session=1)
+SCANS = FairPool("scan", threads=2, per_session=1)
 # These wait for git, and for each other if they are of one directory.
 SNAPSHOTS = FairPool("snapshot", threads=64, per_session=1)
 
