@@ -86,14 +86,14 @@ class Postgres:
 class Service:
     def __init__(self, role, address, arguments, environment, log: Path):
         self.role, self.address, self.log = role, address, log
-        self._command = [*TENURE, "serve", role, *arguments]
+        self.program, self._arguments = TENURE, ["serve", role, *arguments]
         self._environment = environment
 
     def launch(self, **environment):
         self.id = None
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command,
+                [*self.program, *self._arguments],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=self._environment | environment,

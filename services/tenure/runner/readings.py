@@ -1,9 +1,11 @@
 """The calls of `SessionService` that only read. The proto documents them."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated
 
 from pydantic import AwareDatetime, Field, TypeAdapter
@@ -13,12 +15,14 @@ from tenure.core import ids, limits
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.following import is_followed
+from tenure.core.history import History
 from tenure.core.summary import birth_of
 from tenure.llm.tokens import count_tokens
 from tenure.runner.directories import check_directory
 from tenure.runner.explain import explain
-from tenure.runner.messages import Count, Place, cut_page, message_page
+from tenure.runner.messages import Count, MessagePages, Place, cut_page, size_of
 from tenure.runner.page_tokens import decode_token, encode_token
+from tenure.runner.paged_reads import PagedReads
 from tenure.runner.premises import Premises
 from tenure.runner.watch import Sources, WatchStream
 from tenure.store.log import Log
@@ -36,6 +40,9 @@ END_OF_TIME = (datetime(9999, 1, 1, tzinfo=UTC), "")
 class Readings:
     def __init__(self, log: Log, sources: Sources, premises: Premises) -> None:
         self._log, self._sources, self._premises = log, sources, premises
+        self._messages = MessagePages(log.events)
+        self._contexts = PagedReads[History](lambda history: size_of(history.messages))
+        self._bodies = PagedReads[tuple[int, pb.Event, bytes]](lambda explained: len(explained[2]))
 
     async def get_session(
         self, request: pb.GetSessionRequest, caller: Caller
@@ -94,9 +101,7 @@ class Readings:
     ) -> pb.ListMessagesResponse:
         session = await self._find(request.session_id, caller)
         start = decode_token(PLACE_TOKEN, request.page_token, Place(), session)
-        page, rest = await message_page(
-            self._log.events, session, start, limits.page_items(request.page_size)
-        )
+        page, rest = await self._messages.read(session, start, limits.page_items(request.page_size))
         return pb.ListMessagesResponse(
             messages=page, next_page_token=encode_token(PLACE_TOKEN, rest, session)
         )
@@ -110,17 +115,22 @@ class Readings:
             CONTEXT_TOKEN, request.page_token, first, session
         )
         session.last_seq = start.seq
-        history = await self._log.fold(session)
+        key = session.id, birth_of(session), session.checkpoint_seq, session.last_seq
+        history = await self._contexts.get(key, partial(self._log.fold, session))
         response = pb.GetContextResponse()
         if not request.page_token:
             response.baseline = history.epoch.baseline if history.epoch else ""
             with suppress(TenureError):  # With no model, there is no window to measure by.
                 setup = (await self._premises.agent_of(session)).setup(session, history)
-                budget, meter = setup.counted_budget(), Meter(count_tokens)
-                response.tokens = meter.estimate(history, setup.model.name, budget)
+                budget = await asyncio.to_thread(setup.counted_budget)
+                response.tokens = await asyncio.to_thread(
+                    Meter(count_tokens).estimate, history, setup.model.name, budget
+                )
                 response.context_tokens = budget.context
                 response.threshold_tokens = budget.threshold
         page, rest = cut_page(history.messages, start, limits.page_items(request.page_size))
+        if not (rest or request.page_token):
+            self._contexts.forget(key)
         response.messages.extend(page)
         response.next_page_token = encode_token(
             CONTEXT_TOKEN, rest and (session.checkpoint_seq, rest), session
@@ -133,7 +143,14 @@ class Readings:
         session = await self._find(request.session_id, caller)
         if min(request.turn, request.offset) < 0:
             raise bad_request("turn and offset must not be negative")
-        turn, started, body = await explain(self._log, session, request.turn)
+        # Which turn is the last can change, so it goes by its number.
+        last = None if request.turn else await self._log.events.find_turn(session, 0)
+        key = session.id, birth_of(session), (turn := last[0] if last else request.turn)
+        turn, started, body = await self._bodies.get(
+            key, partial(explain, self._log, session, turn)
+        )
+        if len(body) <= limits.PAGE_BYTES:
+            self._bodies.forget(key)
         data = body[request.offset : request.offset + limits.PAGE_BYTES]
         return pb.ExplainTurnResponse(turn=turn, started=started, data=data, size_bytes=len(body))
 
