@@ -3,14 +3,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint chaos failover endless generate
-.PHONY: test-clients test-deployed bench bench-calls bench-load bench-sync
+.PHONY: test-clients test-deployed test-upgrade bench bench-calls bench-load bench-sync
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
 
 test: .venv/installed  ## The tests that need only Python, on real Postgres, gRPC and processes.
 	$(BIN)/python -m compileall -q services gen/python  # Tests start hundreds of processes.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/clients --ignore tests/deployed
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/clients --ignore tests/deployed \
+		--ignore tests/upgrade/live
 
 test-clients: .venv/installed-lint  ## The TypeScript and Go examples, and grpcurl.
 	.ci/install-clients
@@ -23,6 +24,10 @@ test-deployed: .venv/installed  ## The deploy files, and some tests behind HAPro
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --behind-proxies tests/deployed \
 		tests/sync/test_moves.py tests/test_approvals.py tests/test_client_tools.py \
 		tests/test_compaction_corners.py tests/test_turns.py
+
+test-upgrade: .venv/installed  ## Runs the last release beside this code, and upgrades it under load.
+	.ci/install-release
+	$(BIN)/pytest --numprocesses 2 tests/upgrade/live
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format
 
 from tenure import v1 as pb
-from tenure.core.formats import FORMAT, PREVIOUS, format_of, format_of_foreign
+from tenure.core.formats import FORMAT, PREVIOUS, format_of, from_later_release
 from tests.upgrade import stored
 
 BASELINE = Path(__file__).parents[1] / "proto/baseline.binpb"
@@ -34,7 +34,7 @@ def test_the_previous_format_is_that_of_the_last_release():
 def test_all_that_the_last_release_wrote_has_its_format():
     for session in stored.load()["sessions"].values():
         events = [json_format.ParseDict(each, pb.Event()) for each in session["events"]]
-        assert format_of_foreign(events) == FORMAT - 1
+        assert (format_of(events), from_later_release(events)) == (FORMAT - 1, False)
 
 
 @pytest.mark.parametrize(
@@ -43,14 +43,13 @@ def test_all_that_the_last_release_wrote_has_its_format():
         pb.Event(answer_ended={"request_hash": b"1"}),
         pb.Event(turn_started={"omissions": [{}]}),
         pb.Event(compaction_ended={"carry": {"failed_answer": {"remedy": {}}}}),
-        pb.Event(status_changed={"error": {"reason": pb.ERROR_REASON_RELEASE_TOO_OLD}}),
+        pb.Event(status_changed={"error": {"reason": PREVIOUS["ErrorReason"] + 1}}),
     ],
 )
 def test_a_new_field_or_value_at_any_depth_needs_this_format(event):
     assert format_of([pb.Event(resume_requested={}), event]) == FORMAT
 
 
-def test_a_field_that_this_release_lacks_needs_a_later_format_and_that_never_falls():
+def test_a_field_that_this_release_lacks_is_found_at_any_depth():
     event = pb.Event(tool_ended={"result": pb.ToolResult.FromString(b"\xf8\x07\x01")})
-    assert format_of_foreign([event]) == FORMAT + 1
-    assert format_of_foreign([pb.Event(resume_requested={})], FORMAT + 1) == FORMAT + 1
+    assert from_later_release([pb.Event(resume_requested={}), event])

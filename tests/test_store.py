@@ -136,7 +136,8 @@ async def test_recovering_twice_gives_one_continuation(store):
         claim = await store.grant("s")
         continuations.add((await store.head("s")).lease.recovery_input_id)
     assert len(continuations - {""}) == len(continuations) == 1
-    assert await store.sql("select phase, wake_attempts from session_recovery") == [("unknown", 3)]
+    assert await store.sql("select phase from session_recovery") == [("unknown",)]
+    assert await store.sql("select wake_attempts from session") == [(4,)]
 
 
 async def test_migrations_are_safe_to_start_at_once(postgres):

@@ -58,10 +58,10 @@ class Load:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def add(self, client, sessions):
+    async def add(self, client, sessions, worker_class=Worker):
         for _ in range(sessions):
             (directory := self._folder / f"session-{len(self.workers)}").mkdir()
-            worker = Worker(await Chat.create(client, self._model, directory), directory)
+            worker = worker_class(await Chat.create(client, self._model, directory), directory)
             self.workers.append(worker)
             self._working.append(asyncio.create_task(worker.work(self._stopping)))
             self._watching.append(asyncio.create_task(worker.watch()))

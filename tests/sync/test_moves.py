@@ -9,6 +9,7 @@ import pytest
 from tenure import v1 as pb
 from tenure.client import TenureError
 from tenure.core import notes
+from tenure.core.formats import FORMAT
 from tenure.rpc import bearer
 from tenure.testing import Call, Gate, Reply
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
@@ -179,7 +180,7 @@ async def test_a_move_that_is_cut_short_is_mended_by_calling_again(
 async def test_of_two_thieves_one_wins(laptop, model, directory):
     async def steal(session_id, thief):
         async with grpc.aio.insecure_channel(laptop.sync_service.address) as channel:
-            request = pb.HandOverRequest(session_id=session_id, workspace=thief)
+            request = pb.HandOverRequest(session_id=session_id, workspace=thief, format=FORMAT)
             return await SyncServiceStub(channel).HandOver(request, metadata=tokens[thief]).code()
 
     tokens = {thief: bearer(laptop.peer_token(thief)) for thief in ("a", "b")}
@@ -268,7 +269,7 @@ async def test_an_old_owner_stops_though_the_session_was_forced_twice(laptop, cl
     await seized(laptop, cloud, chat)
     await chat.call(Call("glob", pattern="x"))
     async with grpc.aio.insecure_channel(cloud.sync_service.address) as channel:
-        request = pb.HandOverRequest(session_id=chat.id, workspace="third")
+        request = pb.HandOverRequest(session_id=chat.id, workspace="third", format=FORMAT)
         await SyncServiceStub(channel).HandOver(request, metadata=bearer(cloud.peer_token("third")))
     for peer in ("", "laptop"):
         await finished(cloud.syncing.steal(chat.id, peer, force=True))

@@ -19,6 +19,7 @@ from tenure.hosting.health import serve_probes
 from tenure.hosting.host import Host, run_host
 from tenure.store import migrate as migrations
 from tenure.store.database import Database, open_database
+from tenure.store.lease_report import LeaseReport, report_leases
 from tenure.store.sessions import Sessions
 from tenure.store.tokens import Caller, Role, Tokens, token_id
 
@@ -137,6 +138,34 @@ def prune(days: float, project: str, dry_run: bool) -> None:
     scope = project and check_name("--project", project)
     count = _with_database(lambda database: Sessions(database).prune(days, scope, dry_run=dry_run))
     say(f"{'would delete' if dry_run else 'deleted'} {count} session{'s' * (count != 1)}")
+
+
+@click.command()
+def leases() -> None:
+    """List the sessions that runners hold, that wait for one, or whose recovery has failed."""
+    header = ["SESSION", "WORKSPACE", "FORMAT", "RUNNER", "EXECUTION", "PHASE", "OPEN ANSWER"]
+    header += ["ATTEMPTS", "AGE", "EXPIRES", "RECOVERY ERROR"]
+    out_table(header, list(map(_lease_row, _with_database(report_leases))))
+
+
+def _lease_row(lease: LeaseReport) -> list[str]:
+    expires = ""
+    if lease.time_left is not None:
+        seconds = lease.time_left.total_seconds()
+        expires = f"in {seconds:.0f} s" if seconds > 0 else "ended"
+    return [
+        lease.session_id,
+        lease.workspace,
+        str(lease.format),
+        lease.owner_id,
+        lease.execution_id,
+        lease.phase,
+        lease.open_answer_id,
+        str(lease.attempts),
+        f"{lease.age.total_seconds():.0f} s",
+        expires,
+        lease.recovery_error,
+    ]
 
 
 def _with_database(work: Callable[[Database], Awaitable[T]]) -> T:

@@ -34,7 +34,7 @@ MODULES = {
     "reports": ["ls", "show", "log", "output", "explain", "trace"],
     "syncing": ["sync"],
     "local": ["up", "down", "status", "logs"],
-    "deploy": ["serve", "migrate", "token", "prune"],
+    "deploy": ["serve", "migrate", "token", "prune", "leases"],
     "demo": ["demo"],
 }
 

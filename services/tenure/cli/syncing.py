@@ -13,6 +13,7 @@ from tenure.cli.common import connected, json_option, session_argument
 from tenure.cli.terminal import Progress, out, out_json, out_table, say
 from tenure.client import SyncClient, TenureError, exports
 from tenure.core.errors import session_not_found
+from tenure.core.formats import check_may_receive
 
 with_sync = connected(SyncClient)
 peers_argument = click.argument("peers", nargs=-1)
@@ -114,9 +115,12 @@ def _write(lines: bytes) -> None:
 async def import_(client: SyncClient, file: IO[bytes]) -> None:
     """Add an export's new events to a read-only copy here, and print the session's id."""
     imported: dict[str, None] = {}
+    known_format = (await client.status()).format
     with tempfile.TemporaryFile() as checked, Progress() as progress:
         # Nothing is sent before all is read, so a damaged file changes nothing.
         for frame in exports.frames_in(iter(lambda: file.readline(exports.LINE_BYTES), b"")):
+            for batch in frame.batches:
+                check_may_receive(batch.events, known_format, "this deployment")
             checked.write(frame.ByteSize().to_bytes(4) + frame.SerializeToString())
             progress.show(f"checked {checked.tell() // 2**20} MiB")
         size = checked.tell()

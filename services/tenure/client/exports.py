@@ -12,7 +12,6 @@ import base64
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from copy import copy
 from typing import Any
 
 import orjson
@@ -21,6 +20,7 @@ from google.protobuf.message import DecodeError
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
+from tenure.core.formats import from_later_release
 
 Json = dict[str, Any]
 
@@ -58,9 +58,7 @@ def frames_in(lines: Iterable[bytes]) -> Iterator[pb.HistoryResponse]:
 
 def _event_line(event: pb.Event) -> Json:
     line: Json = json_format.MessageToDict(event, always_print_fields_with_no_presence=True)
-    known = copy(event)
-    known.DiscardUnknownFields()
-    if known.ByteSize() != event.ByteSize():
+    if from_later_release([event]):
         line["protobuf"] = base64.b64encode(event.SerializeToString()).decode()
     return line
 

@@ -11,6 +11,7 @@ from tenure.client.connection import Connection
 from tenure.client.endpoint import find_endpoint
 from tenure.client.retries import Patience
 from tenure.core.errors import TenureError
+from tenure.core.formats import FORMAT
 from tenure.rpc import Tls, decode_error, streamed
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
 
@@ -70,7 +71,7 @@ class SyncClient(Connection):
     def history(
         self, known: dict[str, int] | None = None, *, session_ids: Iterable[str] = ()
     ) -> AsyncGenerator[pb.HistoryResponse]:
-        request = pb.HistoryRequest(known=known, session_ids=session_ids)
+        request = pb.HistoryRequest(known=known, session_ids=session_ids, format=FORMAT)
         return self._stream(self._stub.History, request)
 
     async def stage(self, pieces: Iterable[pb.ContentPiece]) -> None:

@@ -37,22 +37,26 @@ PREVIOUS = dict(  # noqa: C408
 # fmt: on
 
 
-def format_of(events: Sequence[pb.Event], at_least: int = FIRST_FORMAT) -> int:
-    """The format that a log needs once it has these events, if it needed `at_least` before."""
-    if at_least >= FORMAT or any(map(_is_beyond_previous, events)):
-        return max(at_least, FORMAT)
-    return FORMAT - 1
+def format_of(events: Sequence[pb.Event]) -> int:
+    """The format that these events need, going by the fields that this release knows."""
+    return FORMAT if any(map(_is_beyond_previous, events)) else FORMAT - 1
 
 
-def format_of_foreign(events: Sequence[pb.Event], at_least: int = FIRST_FORMAT) -> int:
-    """The same for events from elsewhere, which a later release than this may have written."""
-    return FORMAT + 1 if any(map(has_unknown_fields, events)) else format_of(events, at_least)
+def from_later_release(events: Sequence[pb.Event]) -> bool:
+    """Whether they have fields that this release does not know."""
+    for event in events:
+        known = copy(event)
+        known.DiscardUnknownFields()
+        if known.ByteSize() != event.ByteSize():
+            return True
+    return False
 
 
-def has_unknown_fields(event: pb.Event) -> bool:
-    known = copy(event)
-    known.DiscardUnknownFields()
-    return known.ByteSize() != event.ByteSize()
+def check_may_receive(events: Sequence[pb.Event], known: int, who: str) -> None:
+    """An earlier release is sent nothing that it does not know: 0.1.0 would run it regardless."""
+    if known < FORMAT:
+        needed = FORMAT + 1 if from_later_release(events) else format_of(events)
+        check_format(events[0].session_id, needed, known, who)
 
 
 def check_format(session_id: str, needed: int, known: int, who: str) -> None:
@@ -62,7 +66,8 @@ def check_format(session_id: str, needed: int, known: int, who: str) -> None:
             f"session {session_id} needs a later release of Tenure than {who} has: its log has "
             f"format {needed}, and {who} knows format {known}"
         )
-        raise TenureError(pb.ERROR_REASON_RELEASE_TOO_OLD, message)
+        # Not a reason of its own: release 0.1.0 cannot pass on one that it does not know.
+        raise TenureError(pb.ERROR_REASON_UNDECODABLE, message)
 
 
 def new_runner_id() -> str:

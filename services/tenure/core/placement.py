@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tenure.core.formats import FIRST_FORMAT
+
 # A session that is woken this often without finishing a turn is quarantined.
 MAX_WAKE_ATTEMPTS = 10
 # After this many attempts, a session may be what kills its runners.
@@ -20,6 +22,16 @@ class Candidate:
     wake_attempts: int
     waited_s: float = field(default=0, compare=False)
     traceparent: str = ""
+    format: int = FIRST_FORMAT
+    client_format: int = FIRST_FORMAT  # That of the process which took its latest input.
+
+    @property
+    def preferred_format(self) -> int:
+        """During an upgrade, a session stays on the old release while its client does.
+
+        Once a newer runner has had it, the runner that its client calls could not change it.
+        """
+        return max(self.format, self.client_format)
 
 
 @dataclass(slots=True)
@@ -29,8 +41,11 @@ class RunnerLoad:
     capacity: int
     held: int
     suspects: list[int]  # The attempt that each of them is on.
+    format: int = FIRST_FORMAT
 
     def takes(self, candidate: Candidate) -> bool:
+        if self.format < candidate.format:
+            return False
         if self.workspace != candidate.workspace or self.held >= self.capacity:
             return False
         # A session that kills its runner uses up its neighbours' attempts with its own. So
@@ -51,7 +66,8 @@ def place(
     owners = {}
     for candidate in candidates:
         if willing := [runner for runner in runners if runner.takes(candidate)]:
-            runner = min(willing, key=fullness)
+            best = [runner for runner in willing if runner.format == candidate.preferred_format]
+            runner = min(best or willing, key=fullness)
             runner.held += 1
             if candidate.wake_attempts >= SUSPECT_ATTEMPTS:
                 runner.suspects.append(candidate.wake_attempts + 1)

@@ -9,13 +9,21 @@ import psycopg
 
 from tenure import v1 as pb
 from tenure.concurrency import Batcher
-from tenure.core.errors import session_not_found
+from tenure.core.errors import TenureError, session_not_found
+from tenure.core.formats import FORMAT
 from tenure.faults import fault_point
 from tenure.store.commit import Commit, ForkCommit
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.schema import REVISION
 
-APPEND: Final = f"select outcome, final_seq, commit_time from tenure_append_{REVISION}(%b, %b, %b)"
+APPEND: Final = f"""
+select outcome, final_seq, commit_time from tenure_append_{REVISION}(%b, %b, %b, {FORMAT})
+"""
+# Both pass as an upgrade goes on, so callers are told to try again.
+DURING_UPGRADE = {
+    "too_new": "needs a later release of Tenure than this process has; use one that is upgraded",
+    "too_early": "is being run by an earlier release of Tenure; try again when it has stopped",
+}
 
 # These keep a connection for long, so only a few go at once, and small commits always find one.
 LARGE_AT_ONCE = 3
@@ -48,6 +56,9 @@ class Appender:
         outcome, final_seq, time = row
         if outcome == "missing":
             raise session_not_found(commit.seen.id)
+        if why := DURING_UPGRADE.get(outcome):
+            message = f"session {commit.seen.id} {why}"
+            raise TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, message)
         if outcome != "committed":
             return Refusal(outcome)
         fault_point("after_commit", commit.seen.id)

@@ -11,6 +11,7 @@ from tenure import v1 as pb
 from tenure.core import limits, phases
 from tenure.core.family import has_kin
 from tenure.core.files import stored_by
+from tenure.core.formats import FORMAT, format_of, from_later_release
 from tenure.core.summary import birth_of, owes_work, status_name, summarize
 from tenure.core.usage import COUNTED, add_usage
 from tenure.store.sessions import USAGE_FIELDS
@@ -55,6 +56,8 @@ class Commit:
         self.after = summarize(seen, events)
         self._used = pb.Usage()
         self._row: Json = {"session_id": seen.id, "seen_seq": seen.last_seq, "events": []}
+        if seen.format < FORMAT:
+            self._needs_format(format_of(events))
         if finishes_turn:
             self._row["finishes_turn"] = True
         self._bodies = self._seal()
@@ -107,6 +110,9 @@ class Commit:
         self._stamp(final_seq - len(self.events))
         return session
 
+    def _needs_format(self, needed: int) -> None:
+        self._row["format"] = self.after.format = max(self.after.format, needed)
+
     def _check_sizes(self) -> None:
         """Nothing is stored that a response could not carry: no client could read past it."""
         for body, envelope in zip(self._bodies, self._row["events"], strict=True):
@@ -144,8 +150,6 @@ class Commit:
         row = self._row
         if kind in COUNTED:
             add_usage(self._used, getattr(event, kind).usage)
-        elif kind == "turn_started":
-            row["turn"] = {"id": event.turn_started.message_id, "nth": nth}
         elif kind == "session_created":
             row["creates"] = True
         elif kind == "session_forked":
@@ -153,13 +157,11 @@ class Commit:
         elif kind == "input_admitted":
             admitted = event.input_admitted
             delivery = "queue" if admitted.input.delivery == pb.DELIVERY_QUEUE else "steer"
-            entry = {"id": admitted.input.id, "delivery": delivery, "wake": admitted.wake}
-            row.setdefault("admitted", []).append(entry | {"nth": nth})
+            entry = {"id": admitted.input.id, "delivery": delivery, "nth": nth}
+            row.setdefault("admitted", []).append(entry)
         elif kind in ("input_promoted", "input_cancelled"):
             entry = {"id": getattr(event, kind).input_id, "cancelled": kind == "input_cancelled"}
             row.setdefault("promoted", []).append(entry | {"nth": nth})
-        elif kind == "interrupt_requested" or event.status_changed.status == pb.STATUS_FAILED:
-            row["clears_wakes"] = nth
 
 
 class ForkCommit(Commit):
@@ -177,6 +179,7 @@ class ForkCommit(Commit):
         super().__init__(seen, events)
         copied = {"id": original.id, "birth": birth_of(original), "contents": [*stored]}
         self._row |= {"creates": True, "original": copied}
+        self._needs_format(original.format)
 
 
 class ChildCommit(Commit):
@@ -185,6 +188,7 @@ class ChildCommit(Commit):
     def __init__(self, child_id: str, events: Sequence[pb.Event], parent: pb.Session) -> None:
         super().__init__(pb.Session(id=child_id, last_seq=-1), events)
         self._row["parent"] = {"birth": birth_of(parent), "seen_seq": parent.last_seq}
+        self._needs_format(parent.format)
 
 
 class ReplayCommit(Commit):
@@ -199,6 +203,7 @@ class ReplayCommit(Commit):
     ) -> None:
         super().__init__(seen, events, phase=pb.PHASE_SAFE)
         self.after.copy = True
+        self._needs_format(FORMAT + 1 if from_later_release(events) else self.after.format)
         needed = {content for event in events for content in stored_by(event)}
         self._row |= {"replayed": True, "needs": [*needed] or None, "log_end": log_end}
         if log_end is not None and "recounts" not in self._row:

@@ -14,17 +14,18 @@ from tenure.store.incarnations import BIRTH, STILL_THERE, named
 
 END_OF_LOG = 2**62
 
+STORED: Final = "seq, id, time, trace_id, data"
 COLUMNS: Final = "seq, uuid_send(id), (extract(epoch from time) * 1000000)::bigint, trace_id, data"
 # Taking the length of a value does not fetch it, so rows past the page's end cost little.
 BYTES_BEFORE: Final = "sum(length(data)) over (order by seq) - length(data) as bytes_before"
 
 PAGES: Final = f"""
-select nth, page.*
+select nth, {COLUMNS}
 from jsonb_to_recordset(%b)
     as want (nth int, session_id text, after_seq bigint, items int, bytes int, birth bigint),
 lateral (
-    select {COLUMNS} from (
-        select *, {BYTES_BEFORE} from session_event
+    select {STORED} from (
+        select {STORED}, {BYTES_BEFORE} from session_event
         where session_id = want.session_id and seq > want.after_seq order by seq limit want.items
     ) as events where bytes_before < want.bytes order by seq
 ) as page
@@ -33,7 +34,8 @@ where want.birth is null or want.birth = (select {BIRTH} from session where id =
 
 INBOX: Final = f"""
 select {COLUMNS}, more from (
-    select e.*, {BYTES_BEFORE}, lead(true, 1, false) over (order by seq) as more
+    select seq, e.id, time, trace_id, data, {BYTES_BEFORE},
+           lead(true, 1, false) over (order by seq) as more
     from session_input i join session_event e on (e.session_id, seq) = (i.session_id, admitted_seq)
     where i.session_id = %(session_id)s and promoted_seq is null and admitted_seq > %(after_seq)s
     order by seq limit %(items)s

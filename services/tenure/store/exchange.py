@@ -10,16 +10,19 @@ from tenure.store.database import Database, jsonb
 from tenure.store.incarnations import BIRTH, incarnation, named
 
 TIP: Final = f"id, last_seq, coalesce(own_seq, last_seq), split_seq, {BIRTH}"
+TIP_COLUMNS: Final = "id, last_seq, own_seq, split_seq, time_created"
 TIPS_AT_ONCE = 10_000
 
 # A commit changes the summary, and with it `time_updated`, unless it is under a lease.
 CHANGED: Final = f"""
 select now(), {TIP} from (values (1)) as always
 left join (
-    select * from session where project = %(project)s and time_updated > %(since)s
+    select {TIP_COLUMNS} from session where project = %(project)s and time_updated > %(since)s
     union all
-    select s.* from session_execution,
-    lateral (select * from session where id = session_id and project = %(project)s limit 1) s
+    select {TIP_COLUMNS} from (select session_id from session_execution) as leased,
+    lateral (
+        select {TIP_COLUMNS} from session where id = session_id and project = %(project)s limit 1
+    ) s
 ) as changed on true
 """
 

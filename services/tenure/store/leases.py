@@ -12,15 +12,25 @@ from tenure.core.placement import Candidate
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.schema import REVISION
 
+# What `decode_lease` takes, from a row of the view `session_lease` that is named `lease`.
+LEASE: Final = """
+    lease.session_id, lease.execution_id, lease.owner_id, lease.owner_address, lease.phase,
+    lease.recovery_input_id, lease.expires_at
+"""
+LEASES: Final = f"select {LEASE} from session_lease lease"
+
 PHASES_BY_NAME = {name: phase for phase, name in phases.NAMES.items()}
 
 # Only as many as the workspace's runners could hold, however long its backlog.
 CANDIDATES: Final = """
-select s.id, workspace, s.wake_attempts, date_part('epoch', now() - s.time_updated), s.traceparent
-from (select workspace, sum(capacity) as places from runner group by workspace) as w,
+select s.id, workspace, s.wake_attempts, date_part('epoch', now() - s.time_updated), s.traceparent,
+       s.format, s.client_format
+from (
+    select workspace, sum(capacity) as places, max(format) as newest from runner group by workspace
+) as w,
 lateral (
-    select id, wake_attempts, time_updated, traceparent from session
-    where turn_owed and session.workspace = w.workspace
+    select id, wake_attempts, time_updated, traceparent, format, client_format from session
+    where turn_owed and session.workspace = w.workspace and format <= w.newest
     order by wake_attempts, time_updated limit least(w.places, 1000)
 ) as s
 order by s.wake_attempts, s.time_updated
@@ -35,7 +45,7 @@ where owner_id = any(%s) and expires_at > now()
 SURVEY: Final = f"""
 select now(),
        exists (select from runner where attached_until < now()),
-       exists (select from session_execution where recovery_error is null and expires_at <= now())
+       exists (select from session_execution where expires_at <= now())
            or (select true from session where turn_owed order by workspace limit 1) is not null,
        exists ({UNHEARD})
 """
@@ -105,7 +115,8 @@ class Leases:
             for nth, (session, owner) in enumerate(owners.items())
         ]
         rows = await self._database.fetch(
-            f"select (lease).*, last_event_id from tenure_grant_{REVISION}(%b, %s::int)",
+            f"select {LEASE}, last_event_id from tenure_grant_{REVISION}(%b, %s::int) granted,"
+            " unnest(array[granted.lease]) lease",
             (jsonb(plan), self.lease_ms),
         )
         return [decode_lease(row[:-1], row[-1].hex) for row in rows]
@@ -146,27 +157,24 @@ class Leases:
 
     async def give_up_recovery(self, session_id: str, error: str) -> None:
         await self._database.fetch(
-            "update session_recovery set recovery_error = %s, wake_pending = false"
-            " where session_id = %s",
+            "update session_recovery set recovery_error = %s where session_id = %s",
             (error, session_id),
         )
 
     async def of_sessions(self, session_ids: list[str]) -> list[pb.Lease]:
-        rows = await self._database.fetch(
-            "select * from session_lease where session_id = any(%s)", [session_ids]
-        )
+        rows = await self._database.fetch(f"{LEASES} where session_id = any(%s)", [session_ids])
         return list(map(decode_lease, rows))
 
     async def needing_attention(self, owner_ids: list[str]) -> list[pb.Lease]:
         """Leases whose owner may not have heard of them, or of what a client has done."""
         rows = await self._database.fetch(
-            f"select * from session_lease where execution_id = any(array({UNHEARD}))", [owner_ids]
+            f"{LEASES} where execution_id = any(array({UNHEARD}))", [owner_ids]
         )
         return list(map(decode_lease, rows))
 
     async def page(self, after_session_id: str, items: int) -> list[pb.Lease]:
         rows = await self._database.fetch(
-            "select * from session_lease where session_id > %s order by session_id limit %s",
+            f"{LEASES} where session_id > %s order by session_id limit %s",
             (after_session_id, items),
         )
         return list(map(decode_lease, rows))

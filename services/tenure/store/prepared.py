@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
+from tenure.core.formats import FORMAT
 from tenure.store.database import Database
 from tenure.store.incarnations import BIRTH, STILL_THERE
 
 # The row is taken if it is for an older checkpoint or another model, or if its preparer is gone.
 BEGIN: Final = f"""
 insert into session_prepared_summary as old
+    (session_id, checkpoint_seq, model, state, preparer_id, expires_at)
 select id, %(checkpoint_seq)s, %(model)s, 'preparing', %(preparer_id)s,
        now() + %(hold_s)s * interval '1 s'
-from session where id = %(session_id)s and {BIRTH} = %(birth)s for key share
+from session where id = %(session_id)s and {BIRTH} = %(birth)s and format <= {FORMAT}
+for key share
 on conflict (session_id) do update
 set checkpoint_seq = excluded.checkpoint_seq, model = excluded.model, state = 'preparing',
     preparer_id = excluded.preparer_id, expires_at = excluded.expires_at,

@@ -8,7 +8,7 @@ from tenure.core.placement import SUSPECT_ATTEMPTS, RunnerLoad
 from tenure.store.database import Database, jsonb
 
 RECORD: Final = """
-insert into runner
+insert into runner (id, workspace, address, capacity, attachment, heard_at, attached_until)
 select id, workspace, address, capacity, attachment,
        now() - silent_s * interval '1 s', now() + attached_for_s * interval '1 s'
 from jsonb_to_recordset(%b) as (
@@ -29,7 +29,7 @@ with suspect as materialized (
 )
 select id, workspace, capacity,
        (select count(*) from session_execution where owner_id = runner.id),
-       array(select wake_attempts from suspect where owner_id = runner.id)
+       array(select wake_attempts from suspect where owner_id = runner.id), format
 from runner where capacity > 0 and heard_at > now() - %s * interval '1 s'
 """
 

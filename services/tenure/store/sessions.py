@@ -15,26 +15,24 @@ from tenure.core.ids import check_name
 from tenure.core.summary import birth_of
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.incarnations import BIRTH
-from tenure.store.leases import decode_lease
+from tenure.store.leases import LEASE, LEASES, decode_lease
 from tenure.store.schema import REVISION
 
-COLUMNS: Final = """
-    s.summary, s.last_seq, s.time_created, s.time_updated,
-    s.input_tokens, s.output_tokens, s.cache_read_tokens, s.cache_write_tokens, s.reasoning_tokens,
-    s.cost_usd, lease.*
+SESSION: Final = """
+    summary, format, last_seq, time_created, time_updated,
+    input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens, cost_usd
 """
+COLUMNS: Final = f"{SESSION}, {LEASE}"
 # The limit keeps the planner from joining the whole view before it looks for one session.
-WITH_LEASE: Final = (
-    "left join lateral (select * from session_lease where session_id = s.id limit 1) lease on true"
-)
+WITH_LEASE: Final = f"left join lateral ({LEASES} where session_id = s.id limit 1) lease on true"
 
 HEADS: Final = f"""
 select want.id, {COLUMNS} from jsonb_array_elements_text(%b) as want (id),
-lateral (select * from session where id = want.id limit 1) s {WITH_LEASE}
+lateral (select id, {SESSION} from session where id = want.id limit 1) s {WITH_LEASE}
 """
 
 DELETE: Final = f"""
-select lease.* from session s, tenure_delete_{REVISION}(s.id, s.time_created) lease where s.id = %s
+select {LEASE} from session s, tenure_delete_{REVISION}(s.id, s.time_created) lease where s.id = %s
 """
 DELETES_AT_ONCE = 2  # Each keeps a connection, for longer the longer its log is.
 
@@ -63,7 +61,7 @@ where id = (
 
 FAMILY_NEWS: Final = f"""
 select {COLUMNS} from (
-    select * from session
+    select id, {SESSION} from session
     where family_news and workspace = %s and time_updated < now() - %s * interval '1 s'
     order by time_updated limit 500
 ) s {WITH_LEASE}
@@ -125,7 +123,7 @@ class Sessions:
         rows = await self._database.fetch(
             f"""
             select {COLUMNS}, more from (
-                select *, sum(length(summary)) over recent as so_far,
+                select id, {SESSION}, sum(length(summary)) over recent as so_far,
                        lead(true, 1, false) over recent as more
                 from session
                 where project = %(project)s {in_directory}
@@ -184,13 +182,13 @@ class Sessions:
 
 
 def _decode(row: Row) -> Head:
-    summary, last_seq, created, updated = row[:4]
+    summary, format_number, last_seq, created, updated = row[:5]
     session = pb.Session.FromString(summary)
-    session.last_seq = last_seq
+    session.format, session.last_seq = format_number, last_seq
     session.create_time.FromDatetime(created)
     session.update_time.FromDatetime(updated)
-    for field, amount in zip(USAGE_FIELDS, row[4:10], strict=True):
+    for field, amount in zip(USAGE_FIELDS, row[5:11], strict=True):
         setattr(session.usage, field, amount)
-    lease = decode_lease(row[10:]) if row[10] else None
+    lease = decode_lease(row[11:]) if row[11] else None
     session.owner_id = lease.owner_id if lease else ""
     return Head(session, lease)

@@ -8,6 +8,7 @@ from tenure import v1 as pb
 from tenure.concurrency import Background
 from tenure.core import moves
 from tenure.core.errors import TenureError, bad_request, session_moved
+from tenure.core.formats import FORMAT, check_format
 from tenure.faults import fault_point
 from tenure.store.commit import Commit
 from tenure.store.log import Log
@@ -41,6 +42,7 @@ class Custody:
                 return None
             if workspace == session.workspace:
                 raise bad_request(f"both deployments have a workspace named {workspace}")
+            check_format(session_id, session.format, request.format, f"the workspace {workspace}")
             if session.children or await self._log.sessions.is_awaited(session):
                 message = f"session {session_id} cannot move while a subagent is at work"
                 raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
@@ -71,6 +73,7 @@ class Custody:
             session = head.session
             if not session.copy:
                 return None
+            check_format(session.id, session.format, FORMAT, f"the workspace {self._workspace}")
             welcome = await self._welcome(moves.welcome_request(session, request.directory))
             # An earlier release may have stored the copy, unchecked.
             await self._validators.check(session, session.last_seq, "")

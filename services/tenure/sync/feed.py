@@ -10,6 +10,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.files import stored_by
+from tenure.core.formats import FORMAT, check_may_receive
 from tenure.core.moves import is_forced
 from tenure.rpc import is_transient
 from tenure.store.exchange import Exchange, Tip
@@ -152,6 +153,7 @@ class Feed:
             )
             if not events:
                 raise session_not_found(session_id)
+            check_may_receive(events, self._request.format or FORMAT, "the receiving deployment")
         except TenureError as error:
             self._give_up(session_id, error)
             return None

@@ -10,6 +10,7 @@ from contextlib import aclosing
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.following import SILENCE_S
+from tenure.core.formats import FORMAT
 from tenure.hosting.config_files import ConfigFile
 from tenure.sync.sides import Here, Peer, Side, absorb
 
@@ -59,7 +60,7 @@ class Follower:
 
     async def _follow(self, peer: Side) -> None:
         """Returns when the stream is to be begun anew."""
-        here, request = self._here, pb.HistoryRequest(own_only=True, follow=True)
+        here, request = self._here, pb.HistoryRequest(own_only=True, follow=True, format=FORMAT)
         there = await peer.locate("any")  # Before the costly part: the peer may be away for days.
         self.link.workspaces[:] = sorted({there.workspace, *there.runner_workspaces})
         await self._tell_of_splits(peer)

@@ -12,6 +12,7 @@ from copy import copy
 from tenure import v1 as pb
 from tenure.concurrency import Bell
 from tenure.core.errors import TenureError, session_moved, session_not_found
+from tenure.core.formats import FIRST_FORMAT, check_format
 from tenure.core.moves import diverged
 from tenure.faults import fault_point
 from tenure.rpc import is_transient
@@ -86,6 +87,7 @@ class Move:
             raise session_not_found(self._id)
         if leaving.copy and leaving.workspace != workspace:
             raise session_moved(leaving)
+        check_format(self._id, leaving.format, there.format, f"the workspace {workspace}")
 
         # Most of the log goes while the session runs, and it stops only for a target that is fit.
         await self._copy(source, target)
@@ -99,7 +101,9 @@ class Move:
         self._enter(pb.MOVE_STAGE_WAITING)
         self._hand_over_asked = True
         await source.hand_over(
-            pb.HandOverRequest(session_id=self._id, workspace=workspace, copy_id=there.copy_id)
+            pb.HandOverRequest(
+                session_id=self._id, workspace=workspace, copy_id=there.copy_id, format=there.format
+            )
         )
         fault_point("after_hand_over")
         self._enter(pb.MOVE_STAGE_COPYING)
@@ -113,7 +117,8 @@ class Move:
         return not now.copy and now.arrival_seq == seen.arrival_seq
 
     async def _copy(self, source: Side, target: Side) -> None:
-        held, leaving = [(await side.locate(self._id)).session for side in (target, source)]
+        there = await target.locate(self._id)
+        held, leaving = there.session, (await source.locate(self._id)).session
         # From the last event that both have, so that another log with this id is noticed.
         known = {self._id: min(held.last_seq, leaving.last_seq) - 1} if held.id else {}
         # No copy is longer than the log that its owner runs. It may well be longer than another
@@ -121,9 +126,10 @@ class Move:
         runs_there = not (leaving.copy or leaving.split_seq)
         if held.copy and held.last_seq > leaving.last_seq and runs_there:
             raise diverged(self._id, leaving.last_seq + 1)
-        async with aclosing(
-            source.history(pb.HistoryRequest(session_ids=[self._id], known=known))
-        ) as frames:
+        request = pb.HistoryRequest(
+            session_ids=[self._id], known=known, format=there.format or FIRST_FORMAT
+        )
+        async with aclosing(source.history(request)) as frames:
             async for frame in frames:
                 for problem in frame.problems:
                     raise TenureError.of(problem.error)

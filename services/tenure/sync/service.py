@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, bad_request
+from tenure.core.formats import FIRST_FORMAT, FORMAT
 from tenure.core.ids import check_name
 from tenure.hosting.config_files import ConfigFile
 from tenure.store.links import Links
@@ -49,7 +50,7 @@ class SyncService:
         self, _: pb.GetSyncStatusRequest, caller: Caller
     ) -> pb.GetSyncStatusResponse:
         links = await self._status(caller)
-        return pb.GetSyncStatusResponse(workspace=self._here.workspace, links=links)
+        return pb.GetSyncStatusResponse(workspace=self._here.workspace, links=links, format=FORMAT)
 
     async def steal(
         self, request: pb.StealRequest, caller: Caller
@@ -86,6 +87,8 @@ class SyncService:
     def history(
         self, request: pb.HistoryRequest, caller: Caller
     ) -> AsyncGenerator[pb.HistoryResponse]:
+        if caller.role is Role.PEER:
+            request.format = request.format or FIRST_FORMAT
         return self._of(caller).history(request)
 
     async def replay(self, request: pb.ReplayRequest, caller: Caller) -> pb.ReplayResponse:

@@ -11,6 +11,7 @@ import grpc
 from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError, bad_request
+from tenure.core.formats import FORMAT
 from tenure.core.ids import SHA256, check_name
 from tenure.core.summary import birth_of
 from tenure.home import home
@@ -93,7 +94,9 @@ class Here:
     async def locate(self, session_id: str) -> pb.LocateResponse:
         head = await self.log.sessions.find(session_id)
         found = pb.LocateResponse(
-            workspace=self.workspace, runner_workspaces=await self.exchange.runner_workspaces()
+            workspace=self.workspace,
+            runner_workspaces=await self.exchange.runner_workspaces(),
+            format=FORMAT,
         )
         if head and head.session.project == self.project:
             found.session.CopyFrom(head.session)

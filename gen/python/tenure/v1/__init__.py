@@ -43,7 +43,6 @@ from .error_pb2 import ERROR_REASON_LOG_DIVERGED as ERROR_REASON_LOG_DIVERGED
 from .error_pb2 import ERROR_REASON_ID_REUSED as ERROR_REASON_ID_REUSED
 from .error_pb2 import ERROR_REASON_MIXED_BATCH as ERROR_REASON_MIXED_BATCH
 from .error_pb2 import ERROR_REASON_EMPTY_BATCH as ERROR_REASON_EMPTY_BATCH
-from .error_pb2 import ERROR_REASON_RELEASE_TOO_OLD as ERROR_REASON_RELEASE_TOO_OLD
 from .message_pb2 import Message as Message
 from .message_pb2 import UserMessage as UserMessage
 from .message_pb2 import File as File

@@ -91,7 +91,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_SESSION_BUSY: _ErrorReason.ValueType  # 32
     """FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
     ERROR_REASON_UNDECODABLE: _ErrorReason.ValueType  # 33
-    """INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
+    """INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message; or a
+    log needs a later release than the deployment that is to have it.
+    """
     ERROR_REASON_SESSION_MOVED: _ErrorReason.ValueType  # 34
     """FAILED_PRECONDITION. The session is a read-only copy. The message names its owner."""
     ERROR_REASON_WRONG_OWNER: _ErrorReason.ValueType  # 35
@@ -106,8 +108,6 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """INVALID_ARGUMENT. The events are of more than one session."""
     ERROR_REASON_EMPTY_BATCH: _ErrorReason.ValueType  # 40
     """INVALID_ARGUMENT. There are no events."""
-    ERROR_REASON_RELEASE_TOO_OLD: _ErrorReason.ValueType  # 41
-    """FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call or a run failed.
@@ -184,7 +184,9 @@ ERROR_REASON_MESSAGE_NOT_FOUND: ErrorReason.ValueType  # 31
 ERROR_REASON_SESSION_BUSY: ErrorReason.ValueType  # 32
 """FAILED_PRECONDITION. The call needs a session that has stopped, or has no subagent at work."""
 ERROR_REASON_UNDECODABLE: ErrorReason.ValueType  # 33
-"""INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message."""
+"""INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message; or a
+log needs a later release than the deployment that is to have it.
+"""
 ERROR_REASON_SESSION_MOVED: ErrorReason.ValueType  # 34
 """FAILED_PRECONDITION. The session is a read-only copy. The message names its owner."""
 ERROR_REASON_WRONG_OWNER: ErrorReason.ValueType  # 35
@@ -199,8 +201,6 @@ ERROR_REASON_MIXED_BATCH: ErrorReason.ValueType  # 39
 """INVALID_ARGUMENT. The events are of more than one session."""
 ERROR_REASON_EMPTY_BATCH: ErrorReason.ValueType  # 40
 """INVALID_ARGUMENT. There are no events."""
-ERROR_REASON_RELEASE_TOO_OLD: ErrorReason.ValueType  # 41
-"""FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

@@ -275,7 +275,8 @@ export enum ErrorReason {
   SESSION_BUSY = 32,
 
   /**
-   * INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message.
+   * INVALID_ARGUMENT. The request, or an event in it, is not a whole and valid message; or a
+   * log needs a later release than the deployment that is to have it.
    *
    * @generated from enum value: ERROR_REASON_UNDECODABLE = 33;
    */
@@ -329,13 +330,6 @@ export enum ErrorReason {
    * @generated from enum value: ERROR_REASON_EMPTY_BATCH = 40;
    */
   EMPTY_BATCH = 40,
-
-  /**
-   * FAILED_PRECONDITION. The session's log needs a later release than this deployment or its peer has.
-   *
-   * @generated from enum value: ERROR_REASON_RELEASE_TOO_OLD = 41;
-   */
-  RELEASE_TOO_OLD = 41,
 }
 
 /**

@@ -8,9 +8,13 @@
 --   duplicate  the input's id is taken
 --   missing    there is no such session, or it is not the one that was made at `birth`
 --   locked     only if not `patient`: the session's row was not free, and nothing waited for it
+--   too_new    the session needs a later format than `known_format`, which is the writer's
+--   too_early  the events need a later format than the runner knows that holds the session
 --
 -- Events and contents give their bytes as a `start` and a `size` in `payload`.
-create or replace function tenure_append_REVISION(commits jsonb, payload bytea, patient boolean)
+create or replace function tenure_append_REVISION(
+    commits jsonb, payload bytea, patient boolean, known_format integer
+)
 returns table (outcome text, final_seq bigint, commit_time timestamptz)
 language plpgsql set enable_seqscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -23,11 +27,21 @@ begin
         session_id text, birth bigint, seen_seq bigint, sees_all boolean, creates boolean,
         original jsonb, execution_id text, owner_id text, phase text, after_phases text[],
         releases boolean, events jsonb, contents jsonb, admitted jsonb, promoted jsonb,
-        clears_wakes int, status text, owes_work boolean, summary jsonb, usage float8[],
-        recounts boolean, turn jsonb, finishes_turn boolean, replayed boolean, needs jsonb,
+        format int, status text, owes_work boolean, summary jsonb, usage float8[],
+        recounts boolean, finishes_turn boolean, replayed boolean, needs jsonb,
         log_end bigint, parent jsonb
     ) loop
         if c.creates then
+            -- A fork or a subagent is made from its writer's reading of another session.
+            if c.replayed is null and coalesce(c.original->>'id', c.summary->>'parent_id') is not null then
+                perform from session
+                where id = coalesce(c.original->>'id', c.summary->>'parent_id') and format > known_format;
+                if found then
+                    outcome := 'too_new';
+                    return next;
+                    continue;
+                end if;
+            end if;
             outcome := tenure_may_create_REVISION(
                 c.session_id, case when c.replayed is null then c.summary end, c.parent, patient
             );
@@ -57,7 +71,7 @@ begin
         if patient then
             perform from session where id = c.session_id for no key update;
         end if;
-        select last_seq, summary_seq, status, wake_attempts into s
+        select last_seq, summary_seq, status, wake_attempts, format into s
         from session
         where id = c.session_id
           and (c.birth is null or time_created = timestamptz 'epoch' + c.birth * interval '1 us')
@@ -69,6 +83,25 @@ begin
             outcome := case when not patient and (found or c.creates) then 'locked' else 'missing' end;
             return next;
             continue;
+        end if;
+
+        -- A repeated creation changes nothing. A replay may add to a copy of any format if it says
+        -- what format that is, because it stores the events as they came and the copy never runs.
+        if s.format > known_format and c.creates is null and (c.replayed is null or c.format is null) then
+            perform from session_execution
+            where session_id = c.session_id and id = c.execution_id and expires_at > now();
+            outcome := case when found or c.execution_id is null then 'too_new' else 'fenced' end;
+            return next;
+            continue;
+        end if;
+        -- A grant raises the session's format to its runner's, so that runner knows no later one.
+        if c.format > s.format and not c.releases then
+            perform from session_execution where session_id = c.session_id;
+            if found then
+                outcome := 'too_early';
+                return next;
+                continue;
+            end if;
         end if;
 
         if c.log_end = s.last_seq then
@@ -104,9 +137,7 @@ begin
         -- The fence. A writer without a claim may only ask for an interrupt, or end one.
         update session_execution
         set phase = coalesce(c.phase, phase),
-            news_at = case when c.execution_id is null then now() end,
-            assistant_message_id = coalesce(c.turn->>'id', assistant_message_id),
-            assistant_seq = coalesce(s.last_seq + (c.turn->>'nth')::int, assistant_seq)
+            news_at = case when c.execution_id is null then now() end
         where session_id = c.session_id
           and (c.execution_id is null
                or id = c.execution_id and owner_id = c.owner_id and expires_at > now()
@@ -140,20 +171,15 @@ begin
             on conflict do nothing;
         end if;
         if c.admitted is not null then
-            insert into session_input (session_id, id, delivery, admitted_seq, wake_pending)
-            select c.session_id, a.id, a.delivery, s.last_seq + a.nth, a.wake
-            from jsonb_to_recordset(c.admitted) as a (id text, delivery text, nth int, wake boolean);
+            insert into session_input (session_id, id, delivery, admitted_seq)
+            select c.session_id, a.id, a.delivery, s.last_seq + a.nth
+            from jsonb_to_recordset(c.admitted) as a (id text, delivery text, nth int);
         end if;
         if c.promoted is not null then
             update session_input
-            set promoted_seq = s.last_seq + p.nth, cancelled = p.cancelled, wake_pending = false
+            set promoted_seq = s.last_seq + p.nth, cancelled = p.cancelled
             from jsonb_to_recordset(c.promoted) as p (id text, nth int, cancelled boolean)
             where session_id = c.session_id and session_input.id = p.id;
-        end if;
-        if c.clears_wakes is not null then
-            update session_input set wake_pending = false
-            where session_id = c.session_id and promoted_seq is null and wake_pending
-              and admitted_seq < s.last_seq + c.clears_wakes;
         end if;
         if c.recounts then
             update session
@@ -187,7 +213,10 @@ begin
             set status = c.status, turn_owed = c.owes_work and not leased,
                 workspace = n.workspace, directory = n.directory,
                 parent_id = n.parent_id, family_news = n.family_news, traceparent = n.traceparent,
-                split_seq = n.split_seq,
+                split_seq = n.split_seq, format = greatest(format, c.format),
+                client_format = case when c.admitted is not null and c.execution_id is null
+                                          and c.parent is null
+                                     then known_format else client_format end,
                 own_seq = case when c.replayed then least(own_seq, s.last_seq)
                                when n.copy then final_seq end,
                 summary = substring(payload from n.start for n.size),

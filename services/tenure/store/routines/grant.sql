@@ -15,23 +15,32 @@ begin
     perform pg_advisory_xact_lock(hashtext('tenure_grant'));
 
     with planned as (
-        select p.*, row_number() over (partition by owner_id order by nth) as place
+        select session_id, execution_id, owner_id,
+               row_number() over (partition by owner_id order by nth) as place
         from jsonb_to_recordset(plan)
             as p (nth int, session_id text, execution_id text, owner_id text)
     ), room as materialized (
-        select id as owner_id, workspace,
+        select id as owner_id, workspace, format,
                capacity - (select count(*) from session_execution where owner_id = runner.id) as places
         from runner where id in (select owner_id from planned)
+    ), fitting as materialized (
+        -- Two objects by session id. Looking a session up in them stays quick in a large plan.
+        select jsonb_object_agg(session_id, workspace) as workspaces,
+               jsonb_object_agg(session_id, format) as formats
+        from planned join room using (owner_id) where place <= places
     ), locked as materialized (
         select id from session
-        where turn_owed
-          and id = any(array(select session_id from planned join room using (owner_id)
-                             where place <= places))
-          -- Since the plan was made, the id may have passed to a session of another workspace.
-          and (id, workspace) in (select session_id, workspace from planned join room using (owner_id))
+        where turn_owed and id = any(array(select jsonb_object_keys(formats) from fitting))
+          -- Since the plan was made, the session's format may have risen, or its id may have passed
+          -- to a session of another workspace.
+          and workspace = (select workspaces from fitting)->>id
+          and format <= ((select formats from fitting)->id)::integer
         order by id for no key update skip locked
     ), woken as (
-        update session set turn_owed = false, wake_attempts = wake_attempts + 1
+        -- Whatever the runner writes, only a process of its format can be trusted to understand.
+        update session
+        set turn_owed = false, wake_attempts = wake_attempts + 1,
+            format = ((select formats from fitting)->id)::integer
         where id = any(array(select id from locked))
         returning id as session_id
     ), leased as (
@@ -42,8 +51,6 @@ begin
     )
     select array_agg(session_id) into granted from leased;
 
-    update session_recovery set wake_pending = false, wake_attempts = wake_attempts + 1
-    where session_id = any(granted);
     return query
     select l, (select id from session_event where session_id = l.session_id order by seq desc limit 1)
     from session_lease l where session_id = any(granted);

@@ -10,19 +10,20 @@ begin
     -- Skipping, not waiting: a row that is locked now is there for the next scan.
     select array_agg(id) into ended from (
         select s.id from session_execution e join session s on s.id = e.session_id
-        where e.recovery_error is null and e.expires_at <= now()
+        where e.expires_at <= now()
         for no key update of s, e skip locked
     ) as locked;
     if ended is null then
         return;
     end if;
 
-    with lost as (delete from session_execution where session_id = any(ended) returning *)
-    insert into session_recovery
-        (execution_id, session_id, assistant_message_id, continuation_message_id, phase)
-    select id, session_id, assistant_message_id, 'continue_' || id, phase
+    with lost as (
+        delete from session_execution where session_id = any(ended) returning id, session_id, phase
+    )
+    insert into session_recovery (execution_id, session_id, continuation_message_id, phase)
+    select id, session_id, 'continue_' || id, phase
     from lost where phase = any(recovered)
-    on conflict (session_id) do update set wake_pending = true;
+    on conflict (session_id) do nothing;
 
     return query
     update session set turn_owed = status in ('busy', 'retrying'), time_updated = now()

@@ -1,0 +1,1 @@
+"""Tests that run the last release itself. `.ci/install-release` installs it."""
