@@ -9,6 +9,7 @@ import click
 from opentelemetry import trace
 
 from tenure import v1 as pb
+from tenure.cli.approvals import approval_heading, show_past_approval
 from tenure.cli.describe import describe_status
 from tenure.cli.terminal import out_json, say
 from tenure.client import Client, TenureError
@@ -73,11 +74,27 @@ def report(session: pb.Session, as_json: bool = False) -> None:
         say(f"{describe_unfollowed(session)}. It was last {describe_status(session)}", "yellow")
     elif session.status == pb.STATUS_WAITING:
         for approval in session.approvals:
-            say(f"{approval.tool} needs approval: {approval.subject}", "yellow")
-        if session.approvals:
-            say(f"waiting: answer with `tenure approve {session.id}` or `tenure deny {session.id}`")
-        for call in session.pending_calls:
-            if not call.child_id:
-                say(f"waiting for a client's result of {call.tool}, call {call.id}", "yellow")
+            say(approval_heading(approval), "yellow")
+        if any(approval.HasField("diff") for approval in session.approvals):
+            say(f"`tenure show {session.id}` shows the changes")
+        _say_what_it_waits_for(session)
     else:
         say(describe_status(session), "red" if session.status == pb.STATUS_FAILED else None)
+
+
+async def report_with_diffs(client: Client, session: pb.Session, as_json: bool = False) -> None:
+    """For the commands that leave a person with the question."""
+    if as_json or session.unfollowed or session.status != pb.STATUS_WAITING:
+        report(session, as_json)
+        return
+    for approval in session.approvals:
+        await show_past_approval(client, session.id, approval)
+    _say_what_it_waits_for(session)
+
+
+def _say_what_it_waits_for(session: pb.Session) -> None:
+    if session.approvals:
+        say(f"waiting: answer with `tenure approve {session.id}` or `tenure deny {session.id}`")
+    for call in session.pending_calls:
+        if not call.child_id:
+            say(f"waiting for a client's result of {call.tool}, call {call.id}", "yellow")

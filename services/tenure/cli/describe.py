@@ -35,6 +35,15 @@ def describe_status(state: pb.Session | pb.StatusChanged) -> str:
     return f"{text}: {state.error.message}" if state.HasField("error") else text
 
 
+def describe_tokens(usage: pb.Usage) -> str:
+    return f"{usage.input_tokens} in ({usage.cache_read_tokens} cached), {usage.output_tokens} out"
+
+
+def describe_cost(usage: pb.Usage) -> str:
+    known = usage.cost_usd or not usage.input_tokens
+    return f"${usage.cost_usd:.4f}" if known else "no known price"
+
+
 def describe_event(event: pb.Event) -> str:
     match event.WhichOneof("body"):
         case "session_created":

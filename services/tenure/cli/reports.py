@@ -10,9 +10,16 @@ import click
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from tenure import v1 as pb
+from tenure.cli.approvals import diff_lines
 from tenure.cli.common import json_option, session_argument, with_client
-from tenure.cli.describe import WIDTH, describe_event, describe_status
-from tenure.cli.terminal import out, out_json, out_table, say, visible
+from tenure.cli.describe import (
+    WIDTH,
+    describe_cost,
+    describe_event,
+    describe_status,
+    describe_tokens,
+)
+from tenure.cli.terminal import exact, out, out_json, out_table, say, visible
 from tenure.cli.timeline import Period, Timeline, draw
 from tenure.client import Client
 from tenure.core.summary import status_name
@@ -57,7 +64,6 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         out_json(session)
         return
     usage, context = session.usage, await client.context(session_id)
-    tokens_in = f"{usage.input_tokens} in ({usage.cache_read_tokens} cached)"
     facts = [
         ("id", session.id),
         ("title", session.title),
@@ -73,13 +79,8 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
         ("created", _local(session.create_time)),
         ("events", str(session.last_seq + 1)),
         ("window", _fullness(context)),
-        ("tokens", f"{tokens_in}, {usage.output_tokens} out"),
-        (
-            "cost",
-            f"${usage.cost_usd:.4f}"
-            if usage.cost_usd or not usage.input_tokens
-            else "no known price",
-        ),
+        ("tokens", describe_tokens(usage)),
+        ("cost", describe_cost(usage)),
         ("budget", f"{session.budget.tokens} tokens" if session.budget.tokens else ""),
         ("budget", f"${session.budget.cost_usd:g}" if session.budget.cost_usd else ""),
         ("tools", ", ".join(session.client_tools)),
@@ -87,7 +88,9 @@ async def show(client: Client, session_id: str, as_json: bool) -> None:
     facts += [
         ("inbox", f"{i.id} {one_line(i.text, WIDTH)}") async for i in client.inputs(session_id)
     ]
-    facts += [("approval", f"{a.id} {a.tool}: {a.subject}") for a in session.approvals]
+    for approval in session.approvals:
+        facts.append(("approval", f"{approval.id} {approval.tool}: {exact(approval.subject)}"))
+        facts += [("", line) for line in diff_lines(await client.diff(session_id, approval))]
     facts += [
         ("subagent", c.child_id) if c.child_id else ("pending", f"{c.id} {c.tool}: {c.arguments}")
         for c in session.pending_calls

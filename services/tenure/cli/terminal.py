@@ -19,6 +19,13 @@ def visible(text: str) -> str:
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def exact(text: str) -> str:
+    """For what is to be approved: also carriage returns, and characters with no shape, as text."""
+    return "".join(
+        char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text
+    )
+
+
 def out(text: str, end: str = "\n") -> None:
     """To standard output. A pipe gets the text as it is."""
     sys.stdout.write((visible(text) if sys.stdout.isatty() else text) + end)

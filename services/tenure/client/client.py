@@ -268,6 +268,17 @@ class Client(Connection):
         )
         return (await self._call(self._stub.ReplyApproval, request)).session
 
+    async def diff(self, session_id: str, approval: pb.Approval) -> str:
+        """What an open approval of `write` or `edit` would change. Empty for any other tool."""
+        if not approval.HasField("diff"):
+            return ""
+        holder = approval
+        while holder.child_id:  # It is stored with the subagent that made the call.
+            below = (await self.get_session(session_id := holder.child_id)).approvals
+            holder = next((each for each in below if each.id == approval.id), pb.Approval())
+        pieces = [piece async for piece in self.content(session_id, approval.diff.hash)]
+        return b"".join(pieces).decode(errors="replace")
+
     async def deny(self, session_id: str, approval_id: str, reason: str = "") -> pb.Session:
         request = pb.ReplyApprovalRequest(
             session_id=session_id, approval_id=approval_id, reason=reason

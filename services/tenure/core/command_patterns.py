@@ -42,10 +42,13 @@ def may_run(line: str, commands: Sequence[list[str]], pattern: str) -> bool:
     if has_operator(pattern):  # Like `curl * | sh`, which is about more than one command.
         spaced = f" {evenly_spaced(line)} "
         return any(matches(spaced, f"*{gap}{evenly_spaced(pattern)} *") for gap in " /")
+    # A long script has many commands, and most lack even the start of the program's name.
+    start = re.split(r"[*:'-]", program_name("".join(_words_of(pattern)[:1])))[0]
     return any(
-        _has_text(" ".join(words), spelling) or _has_words(words, _words_of(spelling))
-        for spelling in _spellings(pattern)
+        _has_text(text, spelling) or _has_words(words, _words_of(spelling))
         for words in commands
+        if start in (text := " ".join(words))
+        for spelling in _spellings(pattern)
     )
 
 
