@@ -210,7 +210,7 @@ async def wander(chat, rng, directory):
 
 async def observed(chat):
     session = await chat.get()
-    for local in ("create_time", "update_time", "copy", "copied_from", "format"):
+    for local in ("create_time", "update_time", "copy", "copied_from", "unfollowed", "format"):
         session.ClearField(local)
     context = await chat.client.context(chat.id)
     return session, await chat.messages(), await chat.inbox(), context.baseline, context.messages

@@ -14,7 +14,7 @@ class OldCluster(Cluster):
 
     def _service(self, *arguments, **options):
         service = super()._service(*arguments, **options)
-        service._command[: len(OLD)] = OLD
+        service.program = OLD
         return service
 
 
@@ -22,7 +22,7 @@ async def upgrade(service):
     """Stop the service if it runs, and start this checkout's in its place."""
     if hasattr(service, "process"):
         await service.terminate()
-    service._command[: len(OLD)] = TENURE
+    service.program = TENURE
     return await service.start()
 
 
