@@ -54,7 +54,7 @@ class RunOptions:
     "--dir",
     "directory",
     type=click.Path(file_okay=False, path_type=Path, resolve_path=True),
-    help="Where a new session works. Default: here.",
+    help="Where a new session works (default: here), or where a session's folder has moved.",
 )
 @click.option("--model", default="", metavar="P/M", help="Provider and model, from now on.")
 @click.option("--agent", default="", metavar="A", help="The agent, from now on.")
@@ -164,7 +164,13 @@ async def _find_or_create(client: Client, options: RunOptions, default_model: st
             budget=_budget(options, pb.SessionBudget()),
         )
     if options.directory and directory != session.directory:
-        raise bad_request(f"session {session.id} works in {session.directory}, not in {directory}")
+        # While the old folder is still there, the likelier mistake is a wrong session id.
+        if os.path.isdir(session.directory) and not os.path.islink(session.directory):
+            raise bad_request(
+                f"session {session.id} works in {session.directory}, not in {directory}"
+            )
+        before, session = session, await client.set_directory(session.id, directory)
+        say(f"session {session.id} now works in {session.directory}, not in {before.directory}")
     if options.agent:
         await client.switch_agent(session.id, options.agent)
     if options.model:

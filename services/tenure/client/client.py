@@ -81,6 +81,12 @@ class Client(Connection):
         request = pb.UpdateSessionRequest(session_id=session_id, budget=budget)
         return (await self._call(self._stub.UpdateSession, request)).session
 
+    async def set_directory(self, session_id: str, directory: str | os.PathLike[str]) -> pb.Session:
+        """Have a stopped session go on in another directory, as after its folder was renamed."""
+        path = os.path.abspath(directory)
+        request = pb.UpdateSessionRequest(session_id=session_id, directory=path)
+        return (await self._call(self._stub.UpdateSession, request)).session
+
     async def declare_tools(self, session_id: str) -> pb.Session:
         """Replace the session's client tools with this client's."""
         request = pb.UpdateSessionRequest(

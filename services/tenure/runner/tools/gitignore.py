@@ -24,7 +24,7 @@ def ignored_under(folder: str, top: str) -> Steps[set[str]]:
     root = next((each for each in ancestors if os.path.lexists(each / ".git")), None)
     try:
         names = (yield from _ask_git(folder)) if root else None
-        for work_tree in dict.fromkeys([str(root or top), folder]):
+        for work_tree in dict.fromkeys([str(root or top), top, folder]):
             if names is None:
                 names = yield from _ask_without_repository(folder, work_tree)
     except FileNotFoundError:  # Git is not installed.
