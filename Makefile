@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint chaos failover endless generate
-.PHONY: test-clients test-deployed test-upgrade bench bench-calls bench-load bench-sync
+.PHONY: test-clients test-deployed test-upgrade bench bench-calls bench-load bench-sync bench-heavy
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
@@ -54,7 +54,7 @@ bench: .venv/installed  ## Compares the cost of a step. PEERS chooses with whom.
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m tests.benchmarks.compare tenure $(or $(PEERS),dbos floor) --repeat 5
 
-bench-calls bench-load bench-sync: .venv/installed  ## Times calls and tools, a full runner, and sync.
+bench-calls bench-load bench-sync bench-heavy: .venv/installed  ## Times calls, a full runner, sync, and heavy neighbours.
 	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%)
 
 generate: .venv/installed-lint  ## Writes gen/ from proto/.

@@ -1,6 +1,6 @@
 """One handle on all that reads or writes sessions' logs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
 from tenure import v1 as pb
@@ -14,6 +14,8 @@ from tenure.store.database import Database
 from tenure.store.events import Events
 from tenure.store.links import Links
 from tenure.store.sessions import Head, Sessions
+
+INPUTS_AT_ONCE = 16  # Each may have 1 MiB, and an inbox a thousand of them.
 
 Decide = Callable[[Head], Awaitable[Commit | None]]
 
@@ -43,6 +45,11 @@ class Log:
                 history.restore_inbox(admissions, session.arrival_seq)
             history.apply(event)
         return history
+
+    async def _admissions(self, session: pb.Session, ids: list[str]) -> AsyncIterator[pb.Event]:
+        for start in range(0, len(ids), INPUTS_AT_ONCE):
+            for event in await self.events.admissions(session, ids[start : start + INPUTS_AT_ONCE]):
+                yield event
 
     async def extend(self, history: History, seq: int, session: pb.Session) -> bool:
         """Bring a fold that ends at `seq` up to `session`.

@@ -9,6 +9,7 @@ from tenure.concurrency import Background
 from tenure.core import moves
 from tenure.core.errors import TenureError, bad_request, session_moved
 from tenure.core.formats import FORMAT, check_format
+from tenure.core.summary import birth_of
 from tenure.faults import fault_point
 from tenure.store.commit import Commit
 from tenure.store.log import Log
@@ -35,6 +36,7 @@ class Custody:
     async def hand_over(self, project: str, request: pb.HandOverRequest) -> pb.Session:
         """If an execution holds the session, that writes the move, when its turn ends."""
         session_id, workspace, copy_id = request.session_id, request.workspace, request.copy_id
+        birth = birth_of((await self._log.sessions.head(session_id, project)).session)
 
         async def decide(head: Head) -> Commit | None:
             session = head.session
@@ -54,13 +56,15 @@ class Custody:
 
         try:
             while True:
-                head, after = await self._log.amend(session_id, project, decide, of_copies=True)
+                head, after = await self._log.amend(
+                    session_id, project, decide, of_copies=True, birth=birth
+                )
                 if (session := after or head.session).copy:
                     break
                 fault_point("after_move_request")
                 await asyncio.sleep(POLL_S)
         except asyncio.CancelledError:
-            self._background.spawn(self._withdraw(session_id, project, workspace))
+            self._background.spawn(self._withdraw(session_id, birth, workspace))
             raise
         if session.workspace != workspace:
             raise session_moved(session)
@@ -91,10 +95,10 @@ class Custody:
             fault_point("after_adoption")
         return after or head.session
 
-    async def _withdraw(self, session_id: str, project: str, workspace: str) -> None:
+    async def _withdraw(self, session_id: str, birth: int, workspace: str) -> None:
         async def decide(head: Head) -> Commit | None:
             asked = head.session.move_to == workspace
             return Commit(head.session, [moves.move_requested("")]) if asked else None
 
         with suppress(TenureError):
-            await self._log.amend(session_id, project, decide)
+            await self._log.amend(session_id, None, decide, birth=birth)
