@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from datetime import UTC
+from typing import Any
 
 from tenure import v1 as pb
 from tenure.core.summary import status_name
@@ -100,8 +101,7 @@ def describe_event(event: pb.Event) -> str:
         case "model_switched":
             return event.model_switched.model
         case "compaction_started":
-            reason = pb.CompactionReason.Name(event.compaction_started.reason)
-            return reason.removeprefix("COMPACTION_REASON_").lower()
+            return _name(pb.CompactionReason, event.compaction_started.reason, "COMPACTION_REASON_")
         case "compaction_ended":
             return one_line(event.compaction_ended.checkpoint.summary, WIDTH)
         case "compaction_failed":
@@ -111,8 +111,13 @@ def describe_event(event: pb.Event) -> str:
     return ""
 
 
+def _name(enum: Any, value: int, prefix: str) -> str:
+    """A copy may have a value of a later release."""
+    return str(enum.Name(value)).removeprefix(prefix).lower() if value in enum.values() else "other"
+
+
 def _describe_answer(ended: pb.AnswerEnded) -> str:
-    finish = pb.Finish.Name(ended.finish).removeprefix("FINISH_").lower()
+    finish = _name(pb.Finish, ended.finish, "FINISH_")
     text = one_line("".join(part.text for part in ended.parts), WIDTH)
     calls = [describe_call(part.tool) for part in ended.parts if part.HasField("tool")]
     return " | ".join(filter(None, [finish, text, *calls]))

@@ -9,6 +9,7 @@ from typing import Any
 from tenure import v1 as pb
 from tenure.client.attachments import Attachable, attachments_of
 from tenure.client.connection import Connection
+from tenure.client.copies import next_of_copy
 from tenure.client.endpoint import find_endpoint
 from tenure.client.retries import Patience
 from tenure.client.tools import Answerer, Tool
@@ -185,7 +186,8 @@ class Client(Connection):
     ) -> AsyncGenerator[pb.Update]:
         """Give updates until `session` is idle, waiting, interrupted or failed.
 
-        They begin after `after_seq`, or after the last event that `session` includes.
+        They begin after `after_seq`, or after the last event that `session` includes. Raises at
+        the end of a copy that is not followed, whose status would never change.
         """
         seq = session.last_seq if after_seq is None else after_seq
         status = session.status
@@ -197,9 +199,15 @@ class Client(Connection):
         if seq >= session.last_seq and status not in ACTIVE and not own_calls:
             return
         async with aclosing(self.watch(session.id, seq)) as updates:
-            async for update in updates:
+            while True:
+                if answers:
+                    update = await anext(updates)
+                else:
+                    update = await next_of_copy(updates, seq, partial(self.get_session, session.id))
                 yield update
-                if not update.HasField("event") or (event := update.event).seq < session.last_seq:
+                if not update.HasField("event"):
+                    continue
+                if (seq := (event := update.event).seq) < session.last_seq:
                     continue
                 answers &= not event.HasField("session_moved")
                 if answers and self._take_call(session.id, call := event.tool_delegated.call):

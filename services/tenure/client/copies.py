@@ -10,7 +10,7 @@ from tenure.core.following import describe_unfollowed
 QUIET_S = 1
 
 
-async def next_update_of_copy(
+async def next_of_copy(
     updates: AsyncIterator[pb.Update], last_seq: int, look: Callable[[], Awaitable[pb.Session]]
 ) -> pb.Update:
     """Raises if the copy ends at `last_seq` and is not followed, since no update would come."""

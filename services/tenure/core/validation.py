@@ -8,7 +8,7 @@ The check says nothing about who allowed what, since a forger can write a well-f
 `History` sees to that, by forgetting all consent when a session arrives or is forked.
 
 It is no stricter than the folds need, because every log that an earlier release wrote must pass.
-Events and fields of a later release are passed over.
+Events and fields of a later release are passed over. Sizes are checked as in any commit.
 """
 
 import json
@@ -34,7 +34,6 @@ TRACEPARENT = re.compile(r"(00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2})?")
 MAX_COUNT = 2**30
 MAX_AMOUNT = 2**48
 PATH_BYTES = 4096
-EVENT_BYTES = 3 * limits.MIB  # With the rest of its page, it must fit in a response.
 LAST_SECOND = 2**33
 
 
@@ -92,7 +91,6 @@ class LogValidator:
         return 2 * limits.KIB + 200 * items + sum(len(call.arguments) for call in calls if call)
 
     def _take(self, event: pb.Event) -> None:
-        _require(event.ByteSize() <= EVENT_BYTES, "is over the limit of 3 MiB")
         kind = event.WhichOneof("body")
         if kind in COUNTED:
             _check_usage(getattr(event, kind).usage)
@@ -148,8 +146,11 @@ class LogValidator:
             case "agent_switched":
                 _check_names(event.agent_switched.message_id)
                 _check_names_if_set(event.agent_switched.agent)
-            case "synthetic_added" | "context_updated" | "compaction_started":
+            case "synthetic_added" | "context_updated":
                 _check_names_if_set(getattr(event, kind).message_id)
+                _check_said(getattr(event, kind).text)
+            case "compaction_started":
+                _check_names(event.compaction_started.message_id)
             case (
                 "interrupt_requested"
                 | "resume_requested"
@@ -163,6 +164,7 @@ class LogValidator:
 
     def _admit(self, admitted: pb.Input) -> None:
         _check_names(admitted.id, *admitted.agents)
+        _check_said(admitted.text)
         _check_traceparent(admitted.traceparent)
         _check_files(admitted.files)
         # A recovery's `continue` passes through an inbox that may be full.
@@ -247,7 +249,7 @@ class LogValidator:
         _check_names(ended.message_id)
         same_inbox = sorted(carry.inbox_ids) == sorted(self._inbox)
         _require(same_inbox, "carries an inbox other than the log's")
-        only_updates = all(update.HasField("system") for update in carry.updates)
+        only_updates = all(update.system.text.strip() for update in carry.updates)
         _require(only_updates, "carries messages that are no updates of the context")
         _check_traceparent(carry.last_input.traceparent)
         _check_counts(carry.step, carry.overflows)
@@ -338,6 +340,10 @@ def _check_names(*names: str) -> None:
 
 def _check_names_if_set(*names: str) -> None:
     _check_names(*filter(None, names))
+
+
+def _check_said(text: str) -> None:
+    _require(text.strip(), "has a blank message, which providers refuse")
 
 
 def _check_model(model: str) -> None:
