@@ -15,9 +15,9 @@ from tenure.client.retries import Patience
 from tenure.client.tools import Answerer, Tool
 from tenure.client.watch import watch
 from tenure.core import limits
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, session_not_found
 from tenure.core.ids import new_id
-from tenure.core.summary import ACTIVE, status_name
+from tenure.core.summary import ACTIVE, birth_of, status_name
 from tenure.follows import FollowStream
 from tenure.rpc import Tls
 from tenure.v1.session_service_pb2_grpc import SessionServiceStub
@@ -113,10 +113,12 @@ class Client(Connection):
         return (await self._call(self._stub.ForkSession, request, timeout_s=LONG_CALL_S)).session
 
     async def delete_session(self, session_id: str) -> None:
+        # With its time of creation, a repeat cannot hit a new session that has taken the id.
+        created = (await self.get_session(session_id)).create_time
+        request = pb.DeleteSessionRequest(session_id=session_id, create_time=created)
         patience = Patience(self.patience_s)
         try:
-            request = pb.DeleteSessionRequest(session_id=session_id)
-            await self._call(self._stub.DeleteSession, request, patience)
+            await self._call(self._stub.DeleteSession, request, patience, LONG_CALL_S)
         except TenureError as error:
             # A try whose answer was lost may have deleted it.
             if not (patience.tried and error.reason == pb.ERROR_REASON_SESSION_NOT_FOUND):
@@ -198,7 +200,7 @@ class Client(Connection):
         own_calls = {call.id for call in pending if self._take_call(session.id, call)}
         if seq >= session.last_seq and status not in ACTIVE and not own_calls:
             return
-        async with aclosing(self.watch(session.id, seq)) as updates:
+        async with aclosing(self._watch(session.id, seq, birth_of(session))) as updates:
             while True:
                 if answers:
                     update = await anext(updates)
@@ -230,11 +232,14 @@ class Client(Connection):
 
         Each character of an answer comes once as a delta. All watches share one stream.
         """
+        return self._watch(session_id, after_seq)
+
+    def _watch(self, session_id: str, after_seq: int, birth: int = 0) -> AsyncGenerator[pb.Update]:
         stream = next((s for s in self._streams if len(s) < limits.FOLLOWS_PER_STREAM // 2), None)
         if stream is None:
             stream = FollowStream(self._open_watch, self._address, self._background)
             self._streams.append(stream)
-        return watch(stream, session_id, after_seq, Patience(self.patience_s))
+        return watch(stream, session_id, after_seq, Patience(self.patience_s), birth)
 
     async def wait(self, session_id: str) -> pb.Session:
         """Return the session once it is idle, waiting, interrupted or failed."""
@@ -375,8 +380,11 @@ class Client(Connection):
     async def explain(self, session_id: str, turn: int = 0) -> bytes:
         """The exact body of the session's nth model request, from 1; by default, of the last."""
         request, body = pb.ExplainTurnRequest(session_id=session_id, turn=turn), bytearray()
+        started_id = ""
         while True:
             piece = await self._call(self._stub.ExplainTurn, request)
+            if (started_id := started_id or piece.started.id) != piece.started.id:
+                raise session_not_found(session_id)  # Its id has passed to another session.
             body += piece.data
             request.turn, request.offset = piece.turn, len(body)
             if len(body) >= piece.size_bytes:

@@ -1,6 +1,6 @@
 """One handle on all that reads or writes sessions' logs."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
 from tenure import v1 as pb
@@ -41,15 +41,13 @@ class Log:
         async for event in events:
             if event.seq == session.checkpoint_seq and event.compaction_ended.carry.inbox_ids:
                 waiting = list(event.compaction_ended.carry.inbox_ids)
-                admissions = await self.events.admissions(session, waiting)
+                admissions: list[pb.Event] = []
+                for start in range(0, len(waiting), INPUTS_AT_ONCE):
+                    some = waiting[start : start + INPUTS_AT_ONCE]
+                    admissions += await self.events.admissions(session, some)
                 history.restore_inbox(admissions, session.arrival_seq)
             history.apply(event)
         return history
-
-    async def _admissions(self, session: pb.Session, ids: list[str]) -> AsyncIterator[pb.Event]:
-        for start in range(0, len(ids), INPUTS_AT_ONCE):
-            for event in await self.events.admissions(session, ids[start : start + INPUTS_AT_ONCE]):
-                yield event
 
     async def extend(self, history: History, seq: int, session: pb.Session) -> bool:
         """Bring a fold that ends at `seq` up to `session`.
