@@ -66,7 +66,7 @@ async def test_an_old_runner_neither_changes_nor_gets_a_newer_session(
 
 
 async def test_compaction_waits_for_a_new_service_which_serves_both_releases(
-    new_cluster, model, directory
+    new_cluster, postgres, model, directory
 ):
     cluster = new_cluster(config=WINDOW, cluster_class=OldCluster, compactors=1)
     [old_runner], new_runner = cluster.runners[:], await upgrade(cluster.new_runner())
@@ -78,8 +78,7 @@ async def test_compaction_waits_for_a_new_service_which_serves_both_releases(
             await fill(chat, 3000)
             await fill(chat, 100)
         waiting = asyncio.create_task(compact(newer))
-        refused = "select 1 from pg_stat_activity where query like 'select * from tenure_append%'"
-        await eventually(lambda: cluster.sql(f"{refused} and datname = current_database()"))
+        await eventually(lambda: f"{newer.id} needs a later release" in postgres._log.read_text())
         await fill(older, 100)
         assert not waiting.done()
         assert await newer.events("compaction_started") == []
