@@ -3,12 +3,14 @@
 import asyncio
 import signal
 from datetime import UTC, datetime
+from hashlib import sha256
 
 from tenure import v1 as pb
 from tenure.ownership.attachments import GRACE_S
 from tenure.ownership.scanner import SETTLE
 from tenure.store.append import APPEND, Refusal
 from tenure.store.commit import Commit
+from tenure.store.contents import STATEMENT_BYTES
 from tenure.store.database import jsonb
 from tenure.store.runners import Sighting
 from tenure.store.sessions import DELETE
@@ -95,3 +97,12 @@ async def test_a_runner_that_stalls_twice_within_its_lease_loses_nothing(
         gate.open()
         await chat.settled()
         assert [ended.finish for ended in await chat.events("answer_ended")] == [pb.FINISH_STOP]
+
+
+async def test_much_content_goes_ahead_of_its_commit_in_several_statements(store):  # noqa: F811
+    session, claim = await store.claimed("s")
+    contents = [bytes([n]) * (STATEMENT_BYTES // 2) for n in (1, 2, 3, 1, 4)]
+    assert (await store.append(note(session, claim, contents=contents))).last_seq == 2
+    stored = await store.sql("select hash, xmin::text from session_content")
+    assert {digest for digest, _ in stored} == {sha256(each).digest() for each in contents}
+    assert len({transaction for _, transaction in stored}) == 3

@@ -32,7 +32,10 @@ class Fold(NamedTuple):
         """Roughly: its text is held as messages and encoded, each with some overhead."""
         messages, latest = self.history.messages, self.requests.latest
         encoded, size = (latest.encoded, latest.size) if latest else (0, 0)
-        size += sum(message.ByteSize() for message in messages[encoded:])
+        for message in messages[encoded:]:
+            if 3 * size > KEPT_BYTES:  # It will not be kept, however much more there is.
+                break
+            size += message.ByteSize()
         return 3 * size + 2 * limits.KIB * (8 + len(messages))
 
 

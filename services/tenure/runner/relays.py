@@ -18,6 +18,7 @@ from tenure.runner.peers import Peer, Peers
 from tenure.store.sessions import Head, Sessions
 
 POLL_S = 0.25
+POLLED_AT_ONCE = 500  # Decoding many more would hold up the event loop.
 COPY_POLL_S = 0.03  # No owner tells of a copy's events.
 
 
@@ -85,7 +86,12 @@ class Relays:
 
     async def _poll(self, session_ids: set[str]) -> bool:
         """Return whether any of them is a copy."""
-        listeners = {each: list(self._hub.listeners[each]) for each in session_ids}
+        wanted = list(session_ids)
+        parts = (wanted[at : at + POLLED_AT_ONCE] for at in range(0, len(wanted), POLLED_AT_ONCE))
+        return any([await self._poll_some(part) for part in parts])
+
+    async def _poll_some(self, session_ids: list[str]) -> bool:
+        listeners = {each: list(self._hub.listeners.get(each, ())) for each in session_ids}
         heads = await self._sessions.heads(list(listeners))
         for (session_id, following), head in zip(listeners.items(), heads, strict=True):
             # Whoever came after the question may know of a session that it did not find.

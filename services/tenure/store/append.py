@@ -13,6 +13,7 @@ from tenure.core.errors import TenureError, session_not_found
 from tenure.core.formats import FORMAT
 from tenure.faults import fault_point
 from tenure.store.commit import Commit, ForkCommit
+from tenure.store.contents import STATEMENT_BYTES, Contents
 from tenure.store.database import Database, Row, jsonb
 from tenure.store.schema import REVISION
 
@@ -45,6 +46,7 @@ class Appender:
     def __init__(self, database: Database, announce: Announce = lambda *_: None) -> None:
         self._database = database
         self._announce = announce
+        self._contents = Contents(database)
         self._grouped = Batcher(self._write)
         self._large = asyncio.Semaphore(LARGE_AT_ONCE)
         self._forks = asyncio.Semaphore(FORKS_AT_ONCE)
@@ -77,6 +79,9 @@ class Appender:
 
     async def _alone(self, commit: Commit) -> Row:
         async with self._forks if isinstance(commit, ForkCommit) else self._large:
+            if sum(map(len, commit.contents)) > STATEMENT_BYTES:
+                await self._contents.store(commit.seen, commit.contents)
+                commit.contents = ()
             [row] = await self._call([commit], patient=True)
         return row
 

@@ -1,6 +1,6 @@
-"""Reading the bytes that events refer to by hash."""
+"""The bytes that events refer to by hash."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Final, NamedTuple
 
 from tenure import v1 as pb
@@ -8,7 +8,7 @@ from tenure.concurrency import Batcher
 from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.store.database import Database, jsonb
-from tenure.store.incarnations import BIRTH
+from tenure.store.incarnations import BIRTH, named
 
 PIECES: Final = f"""
 select nth, substring(data from least(start, length(data))::int + 1 for %s::int), length(data)
@@ -20,6 +20,17 @@ lateral (
 ) as content
 where birth = 0 or birth = (select {BIRTH} from session where id = want.session_id)
 """
+
+
+STORE: Final = f"""
+insert into session_content (session_id, hash, data)
+select id, sha256(data), data
+from (select id from session where id = %(session_id)s and {BIRTH} = %(birth)s for key share) as s,
+     unnest(%(contents)b::bytea[]) as data
+on conflict do nothing
+"""
+# Sending a statement takes the event loop longer, for each byte, the larger it is.
+STATEMENT_BYTES = 4 * limits.MIB
 
 
 class _Want(NamedTuple):
@@ -53,6 +64,17 @@ class Contents:
 
     async def by_hash(self, session_id: str, hashes: Collection[str]) -> dict[str, bytes]:
         return {each: await self.whole(session_id, each) for each in hashes}
+
+    async def store(self, session: pb.Session, contents: Sequence[bytes]) -> None:
+        """Ahead of the commit that refers to them. Without it, they are merely unused."""
+        batch: list[bytes] = []
+        size = 0
+        for nth, content in enumerate(contents, 1):
+            batch.append(content)
+            size += len(content)
+            if size >= STATEMENT_BYTES or nth == len(contents):
+                await self._database.fetch(STORE, named(session) | {"contents": batch})
+                batch, size = [], 0
 
     async def _read_pieces(self, wants: list[_Want]) -> list[pb.ReadContentResponse | None]:
         asked = [want._asdict() | {"nth": nth} for nth, want in enumerate(wants)]
