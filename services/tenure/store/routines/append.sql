@@ -49,22 +49,22 @@ begin
                 return next;
                 continue;
             end if;
-        end if;
-        -- An insert would wait for a row that is being deleted, so it is not tried if there is one.
-        if c.creates and not patient and exists (select from session where id = c.session_id) then
-            c.seen_seq := -1;
-        elsif c.creates then
-            insert into session (id, project, workspace, directory, last_seq)
-            values (c.session_id, c.summary->>'project', c.summary->>'workspace',
-                    c.summary->>'directory', c.seen_seq)
-            on conflict do nothing;
-            if not found then
+            -- An insert would wait for a row that is being deleted, so it is not tried if there is one.
+            if not patient and exists (select from session where id = c.session_id) then
                 c.seen_seq := -1;
-            elsif c.original is not null then
-                perform tenure_copy_REVISION(
-                    c.original->>'id', (c.original->>'birth')::bigint, c.session_id, c.seen_seq,
-                    c.original->'contents'
-                );
+            else
+                insert into session (id, project, workspace, directory, last_seq)
+                values (c.session_id, c.summary->>'project', c.summary->>'workspace',
+                        c.summary->>'directory', c.seen_seq)
+                on conflict do nothing;
+                if not found then
+                    c.seen_seq := -1;
+                elsif c.original is not null then
+                    perform tenure_copy_REVISION(
+                        c.original->>'id', (c.original->>'birth')::bigint, c.session_id, c.seen_seq,
+                        c.original->'contents'
+                    );
+                end if;
             end if;
         end if;
 
@@ -85,22 +85,26 @@ begin
             continue;
         end if;
 
-        -- A repeated creation changes nothing. A replay may add to a copy of any format if it says
-        -- what format that is, because it stores the events as they came and the copy never runs.
-        if s.format > known_format and c.creates is null and (c.replayed is null or c.format is null) then
-            perform from session_execution
-            where session_id = c.session_id and id = c.execution_id and expires_at > now();
-            outcome := case when found or c.execution_id is null then 'too_new' else 'fenced' end;
-            return next;
-            continue;
-        end if;
-        -- A grant raises the session's format to its runner's, so that runner knows no later one.
-        if c.format > s.format and not c.releases then
-            perform from session_execution where session_id = c.session_id;
-            if found then
-                outcome := 'too_early';
+        -- Nearly every commit passes on this one test.
+        if s.format > known_format or c.format > s.format then
+            -- A repeated creation changes nothing. A replay that names a format may add to a copy of
+            -- any, because it stores the events as they came and the copy never runs.
+            if s.format > known_format and c.creates is null
+               and (c.replayed is null or c.format is null) then
+                perform from session_execution
+                where session_id = c.session_id and id = c.execution_id and expires_at > now();
+                outcome := case when found or c.execution_id is null then 'too_new' else 'fenced' end;
                 return next;
                 continue;
+            end if;
+            -- A grant raises the session's format to its runner's, so that runner knows no later one.
+            if c.format > s.format and not c.releases then
+                perform from session_execution where session_id = c.session_id;
+                if found then
+                    outcome := 'too_early';
+                    return next;
+                    continue;
+                end if;
             end if;
         end if;
 
