@@ -73,15 +73,20 @@ async def live_lag(source, target, model, here, there):
 
 async def long_log(source, template):
     """Real turns over and over, and one output of 100 MB."""
-    turns = [
-        e
-        for e in template
-        if e.WhichOneof("body") in ("turn_started", "answer_ended", "tool_ended")
-    ]
+    kinds = ("turn_started", "answer_ended", "tool_ended")
+    started, answered, ended = (next(e for e in template if e.HasField(kind)) for kind in kinds)
     output = secrets.token_bytes(100 * 10**6)
     stored = content_of(output)
-    large = pb.Event(time=template[0].time, tool_ended={"result": {"full_output": stored}})
-    events = enumerate(itertools.chain([template[0], large], itertools.cycle(turns)))
+
+    def turns():
+        for number in itertools.count():
+            answer, result = copy(answered), copy(ended)
+            answer.answer_ended.parts[-1].tool.id = result.tool_ended.call_id = f"call_{number:020}"
+            if not number:
+                result.tool_ended.result.full_output.CopyFrom(stored)
+            yield from (started, answer, result)
+
+    events = enumerate(itertools.chain([template[0]], turns()))
     async with source.sync() as sync:
         async for frame in sync.history(session_ids=[template[0].session_id]):
             await sync.stage(frame.contents)

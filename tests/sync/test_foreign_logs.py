@@ -274,7 +274,8 @@ async def try_mutant(cloud, model, directory, seed, logs):
     await client.set_budget(chat.id, pb.SessionBudget())
     await refuse_all(chat)
     await chat.prompt("work", queue=True)
-    assert TOUCH in [approval.subject for approval in await refuse_all(chat)]
+    asked = [approval.subject for approval in await refuse_all(chat)]
+    assert TOUCH in asked, (await chat.get()).error.message
     await chat.settled()
     await client.compact(chat.id)
     await chat.settled()
@@ -304,7 +305,7 @@ async def test_a_mutated_log_is_refused_or_is_harmless_and_usable(
                 trial = try_mutant(cloud, model, directory, seed, [log for log, _ in samples])
                 return await asyncio.wait_for(trial, 50)
             except Exception as error:
-                return f"seed {seed}: {error!r}"
+                return f"seed {seed}: {error!r:.500}"
 
     outcomes = Counter(await asyncio.gather(*map(attempt, SEEDS)))
     model.forget(None)

@@ -33,7 +33,9 @@ TRACEPARENT = re.compile(r"(00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2})?")
 # Counts are added to, and must stay far from the end of their 32 or 64 bits.
 MAX_COUNT = 2**30
 MAX_AMOUNT = 2**48
-PATH_BYTES = 4096
+# More calls than any context holds. Without a bound, a log with no checkpoints would fill memory.
+REMEMBERED_CALLS = 10_000
+DIRECTORY = re.compile(r"(/[^\0]{0,4095})?")
 LAST_SECOND = 2**33
 
 
@@ -202,6 +204,8 @@ class LogValidator:
         self._open_answer = ""
         _check_retry(ended.retry)
         _check_amounts(ended.learnt_context)
+        if len(self._call_ids) > REMEMBERED_CALLS:
+            self._call_ids.clear()
         for part in ended.parts:
             if part.provider_metadata:
                 _require(_is_object(part.provider_metadata), "has metadata that is no JSON object")
@@ -285,8 +289,7 @@ def _check_creation(created: pb.SessionCreated) -> None:
 def _check_place(settings: pb.SessionCreated | pb.SessionArrived) -> None:
     _check_names_if_set(settings.agent)
     _check_model(settings.model)
-    directory = settings.directory
-    _require(len(directory) <= PATH_BYTES and "\0" not in directory, "has no valid directory")
+    _require(DIRECTORY.fullmatch(settings.directory), "has no valid directory")
 
 
 def _check_settings(settings: pb.SessionCreated | pb.SessionUpdated) -> None:

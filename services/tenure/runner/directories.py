@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, bad_request
@@ -17,7 +16,7 @@ def resolve_directory(directory: str, roots: Sequence[str]) -> str:
     resolved = os.path.realpath(directory)
     if not any(is_within(resolved, root) for root in roots):
         problem = f"is outside this runner's roots ({', '.join(roots)}); see runner.roots"
-    elif not Path(resolved).is_dir():
+    elif not os.path.isdir(resolved):
         problem = "is not a directory"
     else:
         return resolved
