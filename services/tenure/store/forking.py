@@ -6,6 +6,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.forks import Prefix
+from tenure.core.formats import FORMAT, check_format
 from tenure.store.append import Refusal
 from tenure.store.commit import ForkCommit
 from tenure.store.log import Log
@@ -28,6 +29,8 @@ async def fork(
     workspace: str,
     arrival: pb.SessionArrived,
 ) -> pb.Session:
+    if source.copy:
+        check_format(source.id, source.format, FORMAT, f"the workspace {workspace}")
     # An earlier release may have stored the copy, unchecked.
     prefix = Prefix(fork_id, source.project, message_id, validate=source.copy)
     await read_prefix(log, source, source.last_seq, prefix)
