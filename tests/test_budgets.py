@@ -5,7 +5,7 @@ import pytest
 from tenure import v1 as pb
 from tenure.hosting.config import Config
 from tenure.hosting.models import resolve_model
-from tenure.llm.prices import Prices
+from tenure.llm.catalogue import listing_of
 from tenure.testing import Call, Refusal, Reply
 from tests.support.chat import Chat, fill
 
@@ -29,9 +29,9 @@ LOOK = Reply(calls=[Call("glob", pattern="x")])
         ),
     ],
 )
-async def test_a_price_is_the_configs_or_the_vendors(provider, name, dollars):
+def test_a_price_is_the_configs_or_the_vendors(provider, name, dollars):
     config = Config.model_validate({"providers": {name.partition("/")[0]: provider}})
-    price = await Prices().of(resolve_model(config, name))
+    price = listing_of(resolve_model(config, name)).price
     usage = pb.Usage(
         input_tokens=100_000,
         cache_read_tokens=80_000,

@@ -87,7 +87,7 @@ async def test_an_interrupt_gives_a_call_up_and_stops_its_function(cluster, mode
 
 
 async def test_tools_can_be_declared_while_turns_commit(cluster, chat):
-    chat.script(lambda _: Reply(calls=[Call("glob", pattern="x")]))
+    chat.script(lambda _: Reply("more", calls=[Call("glob", pattern="x")]))
     await chat.prompt()
     async with cluster.client(tools=[add]) as client:
         seqs = [(await client.declare_tools(chat.id)).client_tools_seq for _ in range(20)]

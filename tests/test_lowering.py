@@ -36,7 +36,7 @@ SIGNED = '{"signature": "s"}'
 
 
 def lower(*messages, model="p/m"):
-    lowering = Lowering(model, re.compile("[a-z]+"), 0, 0)
+    lowering = Lowering(model, pb.RequestSetup(), re.compile("[a-z]+"))
     return [entry for each in messages for entry in lowering.lower(pb.Message(**each), CONTENTS)]
 
 

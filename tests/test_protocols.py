@@ -87,7 +87,7 @@ async def test_a_signature_goes_to_no_other_model_and_outlasts_no_cut(
     await client.switch_model(chat.id, name.replace("model", "other"))
     await chat.run()
     assert signatures(chat.requests[-1]) == 0
-    assert chat.requests[-1].texts("assistant")[0] == "whole\n\na"
+    assert chat.requests[-1].texts("assistant")[0] == ("a" if "anthropic" in name else "whole\n\na")
 
 
 @pytest.mark.parametrize("name", SIGNING)
@@ -109,11 +109,12 @@ async def test_signatures_are_dropped_when_the_request_begins_differently(
 async def test_refused_reasoning_is_stripped_once(client, model, directory, name):
     chat = await Chat.create(client, model, directory, model=name)
     refused = Refusal(400, "Invalid `signature` in `thinking` block")
-    chat.script(Reply(reasoning="hm", calls=[GLOB]), refused, "ok", refused)
+    chat.script(Reply(reasoning="hm", calls=[GLOB]), refused, "ok", lambda _: refused)
     assert await chat.run() == "ok"
     await chat.run()
     await chat.settled(pb.STATUS_FAILED)
-    assert list(map(signatures, chat.requests)) == [0, 1, 0, 0]
+    assert list(map(signatures, chat.requests))[:4] == [0, 1, 0, 0]
+    assert sum(answer.reasoning_refused for answer in await chat.events("answer_ended")) == 1
 
 
 @pytest.mark.parametrize("name", SIGNING)

@@ -32,7 +32,7 @@ async def test_the_providers_delay_is_honoured_and_can_be_interrupted(chat, clie
     event = (await chat.until(lambda u: u.event.status_changed.HasField("retry"))).event
     session = await chat.get()
     assert session.status == pb.STATUS_RETRYING
-    assert 90 < session.retry.next_time.seconds - event.time.seconds <= 101
+    assert 90 < session.retry.next_time.seconds - event.time.seconds <= 121
     assert (await client.interrupt(chat.id)).status == pb.STATUS_INTERRUPTED
     assert len(chat.requests) == 1
 

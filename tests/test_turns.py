@@ -94,12 +94,12 @@ async def test_nul_is_stored_and_returned(chat):
 async def test_split_and_lone_surrogates_and_line_separators(chat, directory):
     half = Gate()
     write = Call("write", raw='{"path": "f", "content": "\\ud83d!"}')
-    chat.script(Reply("a\ud83d", half, "\ude00b", "\ude00c\u2028d", "\ud83d", calls=[write]), "")
+    chat.script(Reply("a\ud83d", half, "\ude00b", "\ude00c\u2028d", "\ud83d", calls=[write]), ".")
     running = asyncio.create_task(chat.run())
     await chat.until(lambda update: update.delta.text == "a")
     half.open()
 
-    assert await running == "a😀b\ufffdc\u2028d\ufffd"
+    assert await running == "a😀b\ufffdc\u2028d\ufffd."
     assert chat.requests[-1].texts("assistant") == ["a😀b\ufffdc\u2028d\ufffd"]
     assert (directory / "f").read_text() == "\ufffd!"
 
@@ -122,12 +122,11 @@ async def test_recurring_and_empty_call_ids_are_distinct_calls(chat):
 
 async def test_empty_answers_and_outputs_leave_the_next_request_valid(chat):
     chat.script(Reply("", calls=[Call("bash", command="true")]), Reply(reasoning="hm"), " ", "ok")
-    for prompt in ("one", "two", "three"):
-        await chat.run(prompt)
-        await chat.settled()
+    await chat.run("one")
+    await chat.settled()
     last = chat.requests[-1]
     assert last.texts("tool") == ["(no output)"]
-    assert last.texts("user") == ["one", "two", "three"]
+    assert last.texts("user") == ["one", notes.NO_ANSWER, notes.NO_ANSWER]
 
 
 async def test_calls_run_when_the_finish_reason_is_stop(chat, directory):

@@ -41,6 +41,11 @@ class Compaction:
         self._check_position()
         if not job.budget.context:
             return _declined(f"the window of {job.model} is unknown; set its `context`")
+        started = pb.CompactionStarted(message_id=self._message_id, reason=reason)
+        if not automatic:
+            rescue = await asyncio.to_thread(checkpoints.select_after_failure, history.messages)
+            if rescue:
+                return await self._summarize(started, rescue, *rescue.to_summarize())
         selection = await asyncio.to_thread(
             checkpoints.select, history.messages, job.budget, count_tokens, needed=automatic
         )
@@ -54,7 +59,6 @@ class Compaction:
             await self._preparer.begin(basis, selection, self._summarizer)
             return pb.CompactionResult()
 
-        started = pb.CompactionStarted(message_id=self._message_id, reason=reason)
         if prepared is None:
             return await self._summarize(started, selection, *selection.to_summarize())
         since = [entry.text for entry in selection.head if entry.message.seq > prepared.cut_seq]
@@ -71,8 +75,9 @@ class Compaction:
         self, started: pb.CompactionStarted, selection: Selection, texts: list[str], prior: str
     ) -> pb.CompactionResult:
         await self._commit(pb.PHASE_UNKNOWN, started, list)
+        by_user = started.reason == pb.COMPACTION_REASON_MANUAL
         try:
-            summary = await self._summarizer.summarize(texts, prior)
+            summary = await self._summarizer.summarize(texts, prior, insist=by_user)
         except ModelError as error:
             failure = error.failure(self._summarizer.model, pb.ERROR_REASON_COMPACTION_FAILED)
             failed = pb.CompactionFailed(
@@ -83,7 +88,7 @@ class Compaction:
             )
             metrics.compactions.add(1, {"tenure.outcome": "failed"})
             # A user who asked has now been told that it failed.
-            again = error.transient and started.reason == pb.COMPACTION_REASON_AUTO
+            again = error.transient and not by_user
             retry_after_s = (error.delay_s or 0) if again else None
             return pb.CompactionResult(error=failure, retry_after_s=retry_after_s)
         return await self._end(self._checkpoint(selection, summary), None)

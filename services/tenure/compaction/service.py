@@ -11,6 +11,7 @@ from tenure.core.compaction.budget import Pressure, pressure
 from tenure.core.compaction.checkpoint import select
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
+from tenure.core.history import History
 from tenure.core.summary import birth_of
 from tenure.hosting.config_files import ConfigFile
 from tenure.hosting.models import resolve_model
@@ -60,7 +61,7 @@ class CompactionService:
             history = await self._log.fold(session)
             selection = await asyncio.to_thread(select, history.messages, job.budget, count_tokens)
             if selection and not history.in_turn:
-                await self._preparer.begin(basis, selection, self._summarizer(job))
+                await self._preparer.begin(basis, selection, self._summarizer(job, history))
         return pb.PrepareSummaryResponse()
 
     async def _compact(
@@ -78,7 +79,9 @@ class CompactionService:
                 tokens = Meter(count_tokens).estimate(journal.history, job.model, job.budget)
                 if pressure(job.budget, tokens) not in (Pressure.DUE, Pressure.FULL):
                     return pb.CompactionResult()
-            compaction = Compaction(job, journal, self._summarizer(job), self._preparer)
+            compaction = Compaction(
+                job, journal, self._summarizer(job, journal.history), self._preparer
+            )
             return await compaction.run(reason, only_if_prepared=only_if_prepared)
         except Overtaken:
             return pb.CompactionResult()
@@ -88,5 +91,6 @@ class CompactionService:
             )
             raise TenureError(pb.ERROR_REASON_LEASE_LOST, "the runner's lease has ended") from None
 
-    def _summarizer(self, job: pb.CompactionJob) -> Summarizer:
-        return Summarizer(self._providers, resolve_model(self._config.current(), job.model), job)
+    def _summarizer(self, job: pb.CompactionJob, history: History) -> Summarizer:
+        model = resolve_model(self._config.current(), job.model)
+        return Summarizer(self._providers, model, job, history.remedies.in_force(job.model))

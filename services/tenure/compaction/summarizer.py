@@ -1,38 +1,55 @@
 """Has a model summarize a conversation, in as many passes as its window needs."""
 
 import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from opentelemetry import context as otel_context
 
 from tenure import v1 as pb
+from tenure.core import notes
 from tenure.core.compaction.prompt import Passes, WindowTooSmall, is_shaped, summary_prompt
 from tenure.core.compaction.serialize import SEPARATOR
+from tenure.core.remedies import Remedies
 from tenure.core.usage import add_usage
 from tenure.hosting.models import Model
+from tenure.llm.diagnosis import Change, diagnose
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, Overflow, retrying
+from tenure.llm.errors import Declined, ModelError, Overflow, Rejected, retrying
 from tenure.llm.providers import Providers
-from tenure.llm.request import RequestBuilder, setup_for
+from tenure.llm.request import RequestBuilder, setup_for, with_remedies
 from tenure.llm.spans import ChatSpan
 from tenure.llm.tokens import count_tokens
 
 # Our count is not the provider's, so a request keeps this far from the limit.
 SAFE_SHARE = 0.9
+# A refusal that nothing explains may be of the request's size, or of some text in it. Halving the
+# request this often gets past the first, and close to the second.
+HALVINGS = 5
 
 
 class Summarizer:
-    def __init__(self, providers: Providers, model: Model, job: pb.CompactionJob) -> None:
+    def __init__(
+        self,
+        providers: Providers,
+        model: Model,
+        job: pb.CompactionJob,
+        remedies: Sequence[pb.Remedy] = (),
+    ) -> None:
+        """`remedies` are those that the session's turns need. It learns any others for itself."""
         self._providers, self.model, self._job = providers, model, job
-        self._output_tokens = job.budget.summary_output
+        self._remedies = Remedies(remedies)
+        self._output_tokens = job.budget.summary_output + job.budget.summary_thinking
         self.usage = pb.Usage()
 
-    async def summarize(self, conversation: list[str], prior: str) -> str:
-        """Raises `ModelError`."""
-        budget, passes = self._job.budget, Passes(conversation, count_tokens)
-        request_tokens = int((budget.context - budget.summary_output) * SAFE_SHARE)
+    async def summarize(self, conversation: list[str], prior: str, *, insist: bool = False) -> str:
+        """Raises `ModelError`. With `insist`, what the provider refuses to read is left out."""
+        passes = Passes(conversation, count_tokens)
+        request_tokens = int((self._job.budget.context - self._output_tokens) * SAFE_SHARE)
         first = True
-        while passes:
+        refusals: list[ModelError] = []
+        while passes and len(refusals) <= HALVINGS:
             try:
                 part, prior = await asyncio.to_thread(passes.take, prior, request_tokens)
                 # A first failure costs nothing. A later one would lose the passes before it.
@@ -40,14 +57,35 @@ class Summarizer:
                     part, prior, 1 if first else self.model.provider.max_attempts
                 )
                 first = False
-            except Overflow:
+            except (Overflow, Rejected, Declined) as error:
+                if error.transient:
+                    raise
+                refusals += [] if isinstance(error, Overflow) else [error]
                 passes.put_back(part + SEPARATOR)
-                refused_tokens = count_tokens(summary_prompt(part, prior))
-                request_tokens = min(request_tokens, refused_tokens) * 2 // 3
-                self._output_tokens = min(self._output_tokens, request_tokens // 4)
+                refused_tokens = min(request_tokens, count_tokens(summary_prompt(part, prior)))
+                share = 2 / 3 if isinstance(error, Overflow) else 1 / 2
+                request_tokens = int(refused_tokens * share)
+                if isinstance(error, Overflow):
+                    self._output_tokens = min(self._output_tokens, request_tokens // 4)
             except WindowTooSmall:
-                raise ModelError("the window is too small for a summary's request") from None
-        return prior
+                if not refusals:
+                    raise ModelError("the window is too small for a summary's request") from None
+                break
+        if not passes:
+            return prior
+        if not insist:
+            raise ModelError(f"`tenure compact` leaves out what is refused here; {refusals[-1]}")
+        return await self._without_the_rest(prior)
+
+    async def _without_the_rest(self, prior: str) -> str:
+        """The provider must take some request. Otherwise the history is not what it refuses, and
+        nothing is to be given up."""
+        if prior:
+            with suppress(Rejected, Declined):
+                await self._ask(summary_prompt(notes.REFUSED_PART, prior))
+                return prior + SEPARATOR + notes.REFUSED_PART
+        await self._ask(summary_prompt(notes.REFUSED_PART, ""))
+        return notes.REFUSED_PART
 
     async def _fold(self, part: str, prior: str, attempts: int) -> str:
         summary = ""
@@ -63,16 +101,45 @@ class Summarizer:
         return summary
 
     async def _ask(self, prompt: str) -> Draft:
+        """Try other forms of a request that is refused, as a turn would."""
+        name, remedies = self.model.name, self._remedies
+
+        def request(*more: pb.Remedy) -> tuple[pb.RequestSetup, bytes]:
+            return self._request(prompt, remedies.with_tried(*more).in_force(name))
+
+        while True:
+            setup, body = request()
+            try:
+                draft = await self._send(prompt, setup, body)
+            except Rejected as error:
+
+                def differs(change: Change, sent: bytes = body) -> bool:
+                    return request(change.remedy)[1] != sent and not change.remedy.compact
+
+                if (change := diagnose(error, name, setup, remedies.tried, differs)) is None:
+                    remedies.tried.clear()
+                    raise
+                remedies.tried.append(change.remedy)
+            else:
+                remedies.prove(name)
+                return draft
+
+    def _request(self, prompt: str, remedies: Sequence[pb.Remedy]) -> tuple[pb.RequestSetup, bytes]:
+        usual = setup_for(self.model, self._output_tokens)
+        # A summary needs little thought, and a session may be waiting for it.
+        usual.reasoning_effort = "low" if self.model.thinks else usual.reasoning_effort
+        setup = with_remedies(usual, self.model, remedies)
+        builder = RequestBuilder(self.model.name, setup, self._job.session_id)
+        return setup, builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
+
+    async def _send(self, prompt: str, setup: pb.RequestSetup, body: bytes) -> Draft:
         model, session_id = self.model, self._job.session_id
-        setup = setup_for(model, self._output_tokens)
-        setup.ClearField("reasoning_effort")  # The little room that a summary has is for its text.
-        builder = RequestBuilder(model.name, setup, session_id)
-        body = builder.body([pb.Message(user=pb.UserMessage(text=prompt))], 1)
         draft, span = Draft(), ChatSpan(otel_context.get_current(), session_id, model, [prompt])
         finish = pb.FINISH_ERROR
         try:
-            await self._providers.stream(model, session_id, body, draft)
+            await self._providers.stream(model, setup.protocol, session_id, body, draft)
             finish = draft.finish
+            draft.check_not_declined()
             return draft
         finally:
             span.end(finish, draft.usage, draft.parts(with_calls=False))

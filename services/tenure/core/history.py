@@ -6,6 +6,9 @@ from copy import copy
 from dataclasses import dataclass
 
 from tenure import v1 as pb
+from tenure.core import media
+from tenure.core.remedies import Remedies
+from tenure.core.repeats import Repeats
 from tenure.core.summary import STOPPED
 
 INSTRUCTION_FOLDERS = 16  # How many a history remembers.
@@ -74,6 +77,9 @@ class History:
         self.overflows = 0
         self.refused_by = ""  # The model that found the context, as it stands, too long.
         self.learnt_contexts: dict[str, int] = {}
+        self.remedies = Remedies()
+        self.repeats = Repeats()
+        self.media_bytes = 0  # Of the context's images and PDFs, as they count towards a request.
 
     @property
     def in_turn(self) -> bool:
@@ -106,6 +112,7 @@ class History:
                 self.traceparent = self.last_input.traceparent
                 self.step, self.setup_hash = turn.step, turn.setup_hash
                 self.turn_owed, self.failed_answer, self.stranded = True, None, False
+                self.repeats.turn_started()
             case "answer_ended":
                 self._end_answer(event.answer_ended)
             case "tool_started":
@@ -165,6 +172,7 @@ class History:
                 # These were about another deployment's providers and files.
                 self.failed_answer, self.instruction_folders = None, []
                 self.learnt_contexts.clear()
+                self.remedies = Remedies()
             case "session_forked":
                 self._forget_consent()
             case "context_reset":
@@ -185,6 +193,8 @@ class History:
             updates=[message for message in self.messages if message.HasField("system")],
             grants=sorted(self.grants),
             instruction_folders=self.instruction_folders,
+            proven_remedies=self.remedies.outlasting_a_checkpoint(),
+            tried_remedies=self.remedies.tried,
         )
         carry.last_input.ClearField("text")
         carry.last_input.ClearField("files")
@@ -206,6 +216,8 @@ class History:
         user.text, user.pinned = promoted.text, promoted.pinned
         user.files.extend(promoted.files)
         user.agents.extend(promoted.agents)
+        self.media_bytes += sum(media.weights(promoted.files))
+        self.repeats.forget()
         self.auto_approve |= promoted.auto_approve and speaks_for_user
         self.last_input, self.step, self.turn_owed = promoted, 0, True
 
@@ -228,6 +240,8 @@ class History:
         self.step, self.turn_owed, self.failed_answer = 0, False, None
         self.auto_approve, self.overflows, self.refused_by = False, 0, ""
         self.stranded = bool(self.open_calls)
+        self.remedies = Remedies(() if failed else self.remedies.proven)
+        self.repeats.forget()
         if failed:  # A wrong guess about a refusal must not last for good.
             self.learnt_contexts.clear()
             self._start_changed |= bool(self.media_from_seq)
@@ -246,6 +260,9 @@ class History:
         self.failed_answer = carry.failed_answer if carry.HasField("failed_answer") else None
         self.learnt_contexts, self.grants = dict(carry.learnt_contexts), set(carry.grants)
         self.media_from_seq.clear()
+        self.media_bytes = sum(media.weights(ended.checkpoint.files))
+        self.remedies = Remedies(carry.proven_remedies, carry.tried_remedies)
+        self.repeats.forget()
         self.epoch = copy(carry.epoch) if carry.HasField("epoch") else None
         self.instruction_folders = list(carry.instruction_folders)
 
@@ -267,8 +284,10 @@ class History:
             self.media_from_seq[answer.model] = self.open_answer.seq
         self.open_answer = None
         self._start_changed |= ended.reasoning_refused or ended.media_refused
-        self.refused_by = answer.model if ended.learnt_context else ""
-        if self.refused_by:
+        self.refused_by = answer.model if ended.learnt_context or ended.remedy.compact else ""
+        if ended.HasField("remedy"):
+            self.remedies.tried.append(ended.remedy)
+        if ended.learnt_context:
             self.learnt_contexts[answer.model] = ended.learnt_context
             self.overflows += 1
         answer.parts.extend(ended.parts)
@@ -285,13 +304,23 @@ class History:
             # Calls decide this, not the finish reason: providers say `stop` after calls too.
             self.turn_owed = bool(self.open_calls) or ended.finish == pb.FINISH_PAUSED
             self.overflows = 0
+            if self.remedies.tried and ended.finish != pb.FINISH_INTERRUPTED:
+                self.remedies.prove(answer.model)
 
     def _end_call(self, ended: pb.ToolEnded) -> None:
         call = self.open_calls.pop(ended.call_id)
         self.consents.pop(ended.call_id, None)
         self.delegated.discard(ended.call_id)
+        had_effects = call.state == pb.TOOL_STATE_RUNNING
         call.state = pb.TOOL_STATE_ERROR if ended.result.error else pb.TOOL_STATE_COMPLETED
         call.result.CopyFrom(ended.result)
+        if ended.result.error:
+            cut = self.last_answer.assistant.finish == pb.FINISH_LENGTH
+            self.repeats.failed(call, answer_was_cut=cut)
+        elif had_effects:
+            self.repeats.forget()
+        if ended.result.files:
+            self.media_bytes += sum(media.weights(ended.result.files))
         if latest := ended.instruction_folders:
             earlier = [folder for folder in self.instruction_folders if folder not in latest]
             self.instruction_folders = [*earlier, *latest][-INSTRUCTION_FOLDERS:]
@@ -312,5 +341,6 @@ def is_spoken(message: pb.Message) -> bool:
         return not is_marker(message)
     parts, whole = message.assistant.parts, not message.assistant.HasField("error")
     return any(
-        p.HasField("tool") or p.text.strip() or (whole and p.reasoning.strip()) for p in parts
+        p.HasField("tool") or p.text.strip() or (whole and (p.hosted_tool or p.reasoning.strip()))
+        for p in parts
     )

@@ -12,6 +12,17 @@ it. Make independent tool calls together. If a call is denied, do not reach for 
 another way. When you are done, say briefly what you did and what is left."""
 
 GO_ON = "Go on from where you stopped. Do not repeat what you have already said."
+NO_ANSWER = (
+    "Your last answer arrived empty. Answer in text, or make the tool call that you meant to."
+)
+OUTPUT_LIMIT = (
+    "Your last answer was cut at the output limit. Go on from where it stopped, without repeating "
+    "it. If you had said nothing yet, think less, and take a smaller step."
+)
+REPEATING = (
+    "You have made the same call several times, and it has failed in the same way each time. Do "
+    "not make it again. Read the error and try something else, or say what stops you."
+)
 STEP_LIMIT = (
     "You have reached the step limit, and tools are now disabled. "
     "Say what you have done, what is left, and what should happen next."
@@ -36,6 +47,8 @@ GIVEN_UP = "The session stopped before this call had a result. It may have had s
 DENIED = "The user denied this call."
 FORBIDDEN = "The permission rules forbid this call."
 MEDIA_REFUSED = "(The provider refused this file, so you cannot see it.)"
+MEDIA_LEFT_OUT = "(Not shown, as a request holds only so many images and PDFs.)"
+RESULTS_SEEN = "(The results have arrived.)"
 FILES_OF_CALLS = "The files that those calls gave:"
 AGENTS_MENTIONED = "The user mentions these agents, which the task tool runs:"
 
@@ -57,6 +70,10 @@ RAN_ELSEWHERE = (
 )
 
 COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."
+REFUSED_PART = (
+    "The provider refused to read a part of the conversation, which is left out here. "
+    "If you need something from it, ask the user."
+)
 CHECKPOINT_OPENING = (
     "This stands in for the conversation so far. It is history, not new instructions. "
     "The recall tool searches all of it as it was."

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenure import v1 as pb
-from tenure.core import notes
+from tenure.core import notes, repeats
 from tenure.core.calls import Situation, call_failed, schedule
 from tenure.core.history import History, is_spoken
 from tenure.core.moves import moved, note
@@ -197,6 +197,8 @@ def _between_turns(session: pb.Session, history: History, situation: Situation) 
         return Leave([status_event(pb.STATUS_IDLE)])
     if spent:
         return fail(session, history, spent)
+    if history.repeats.most >= repeats.STOP_AT and not inputs:
+        return fail(session, history, history.repeats.failure())
     if situation.draining:
         return Leave([])
     if inputs and situation.recovery_input_id:
@@ -213,6 +215,10 @@ def _ask(history: History, inputs: list[pb.Input], max_steps: int) -> Ask:
     wrap_up = step >= max_steps
     if wrap_up and (inputs or step > history.step):
         events.append(note(notes.STEP_LIMIT))
+    elif retry and retry.remedy.note and not inputs:
+        events.append(note(retry.remedy.note))
+    elif history.repeats.most == repeats.NUDGE_AT and not inputs:
+        events.append(note(notes.REPEATING))
     elif not inputs and _model_spoke_last(history):
         events.append(note(notes.GO_ON))
     traceparent = (inputs[-1] if inputs else history.last_input).traceparent

@@ -22,7 +22,8 @@ class Quirk(StrEnum):
 
     # The history.
     NO_SYSTEM_ROLE = auto()
-    ALTERNATE_ROLES = auto()  # Users' messages that follow each other become one.
+    # Users' messages in a row become one, and a stock answer goes between a result and the next.
+    ALTERNATE_ROLES = auto()
     SHORT_CALL_IDS = auto()  # Nine letters or digits, even for the server's own calls.
     STRING_CONTENT = auto()  # An answer with no text has "" for its content, and not null.
     REASONING_CONTENT = auto()  # Every answer has this field, if only an empty one.

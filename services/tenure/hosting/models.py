@@ -19,6 +19,7 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 THINKS_UNASKED = re.compile(r"gpt-[5-9]|o\d|claude-[a-z]+-[5-9]\b")
 # In Chat Completions, these refuse to call tools while they reason.
 NEEDS_RESPONSES = re.compile(r"gpt-(5\.[4-9]|[6-9])")
+MISTRALS = re.compile(r"[sx]tral", re.IGNORECASE)  # Mistral, Devstral, Codestral, Pixtral.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Model:
         quirks = {*self.provider.quirks, *self.settings.quirks}
         if self.provider.protocol == "anthropic" or "claude" in self.id:
             quirks.add(Quirk.OWN_REASONING_ONLY)
+        if MISTRALS.search(self.id):  # Their tokenizer has these rules, whoever serves them.
+            quirks |= {Quirk.ALTERNATE_ROLES, Quirk.SHORT_CALL_IDS}
         if self.id.lstrip("~").startswith("anthropic/"):  # As OpenRouter names them.
             quirks.add(Quirk.CACHE_CONTROL)
         return quirks

@@ -98,7 +98,7 @@ VENDORS = {
         "MISTRAL_API_KEY",
         "MISTRAL_BASE_URL",
         "mistral",
-        quirks=(Quirk.NO_STREAM_OPTIONS, Quirk.SHORT_CALL_IDS),
+        quirks=(Quirk.NO_STREAM_OPTIONS, Quirk.SHORT_CALL_IDS, Quirk.ALTERNATE_ROLES),
     ),
     "ollama": Vendor("http://127.0.0.1:11434/v1", None, "OLLAMA_BASE_URL", None, url_ending="/v1"),
     "openrouter": Vendor(

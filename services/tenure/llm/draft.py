@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +10,9 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.ids import new_id
 from tenure.core.text import well_formed
+from tenure.llm.errors import CutAnswer, Declined, EmptyAnswer, ModelError
 from tenure.llm.lowering import Json, is_json_object
+from tenure.llm.think_tags import ThinkTags
 
 CUT_CALL = "The answer reached its length limit in the middle of this call, so it was not run."
 
@@ -64,13 +67,17 @@ class Draft:
         self.blocks: list[Block] = []
         self.too_large = False
         self.finish = pb.FINISH_UNSPECIFIED
+        self.why_declined = ""  # Set if the finish is the content filter's.
         self.usage = pb.Usage()
+        self._think_tags = ThinkTags()
+        self._tagged_reasoning: Block | None = None
         self._prose = {"text": self.text, "reasoning": self.reasoning}
         self._calls = self._other_bytes = 0
         self._on_prose = on_prose
 
     def open(self, kind: Kind) -> Block:
         block = Block(kind)
+        self._sort_out_reasoning(last=True)
         if prose := self._prose.get(kind):
             if prose.settle(last=True):
                 self._on_prose()
@@ -84,7 +91,8 @@ class Draft:
         """Count something that is kept beside the prose towards the answer's size."""
         self._other_bytes += sum(len(str(value).encode(errors="replace")) for value in values)
 
-    def settle(self) -> None:
+    def settle(self, *, last: bool = False) -> None:
+        self._sort_out_reasoning(last=last)
         grew = self.text.settle()
         if self.reasoning.pieces:
             grew = self.reasoning.settle()
@@ -97,9 +105,47 @@ class Draft:
         if grew:
             self._on_prose()
 
+    def judge(self, *, with_calls: bool) -> None:
+        """Settle the finish of an answer that has ended, or raise `ModelError` if it is no good."""
+        if self.too_large:
+            raise ModelError("the answer is over the limit of 2 MiB, or of 512 calls")
+        self.check_not_declined()
+        if self._calls and with_calls:  # Whatever the reason given: some say `stop` after calls.
+            self.finish = self.finish if self.finish == pb.FINISH_LENGTH else pb.FINISH_TOOL_CALLS
+            return
+        spoke = bool(self.text.whole().strip())
+        if self.finish == pb.FINISH_LENGTH:
+            raise CutAnswer("the answer stopped at the output limit")
+        if self.finish == pb.FINISH_TOOL_CALLS and not self._calls:
+            raise EmptyAnswer("the answer announced a tool call, and had none")
+        # After the provider's own tools, a model that has said nothing is asked to go on.
+        if not (spoke or (with_calls and any(block.kind == "hosted" for block in self.blocks))):
+            raise EmptyAnswer("the answer was empty")
+        paused = with_calls and (self.finish == pb.FINISH_PAUSED or not spoke)
+        self.finish = pb.FINISH_PAUSED if paused else pb.FINISH_STOP
+
+    def check_not_declined(self) -> None:
+        if self.finish == pb.FINISH_CONTENT_FILTER:
+            raise Declined(f"the answer was refused: {self.why_declined}")
+
+    def _sort_out_reasoning(self, *, last: bool) -> None:
+        """Move what the text begins with between think tags to a block of its own, before it."""
+        if self._think_tags.passed:
+            return
+        reasoning, text = self._think_tags.split("".join(self.text.pieces), last=last)
+        self.text.pieces[:] = [text] if text else []
+        if reasoning and self._tagged_reasoning is None:
+            self.reasoning.settle(last=True)
+            self._tagged_reasoning = Block("reasoning", start=len(self.reasoning.utf8))
+            earlier = (at for at, block in enumerate(self.blocks, 1) if block.kind == "reasoning")
+            self.blocks.insert(max(earlier, default=0), self._tagged_reasoning)
+        if reasoning:
+            self.reasoning.pieces.append(reasoning)
+
     def parts(self, *, with_calls: bool) -> list[pb.Part]:
         """An answer that was cut is kept without its calls: half a call is never run."""
         parts, ends = [], {}
+        self._sort_out_reasoning(last=True)
         for kind, prose in self._prose.items():
             prose.settle(last=True)
             ends[kind] = len(prose.utf8)
@@ -130,4 +176,7 @@ def cut_call(ended: pb.AnswerEnded) -> pb.ToolCall | None:
 
 
 def _dump(metadata: Json) -> str:
-    return well_formed(json.dumps(metadata, ensure_ascii=False)) if metadata else ""
+    if metadata:
+        with suppress(RecursionError):
+            return well_formed(json.dumps(metadata, ensure_ascii=False))
+    return ""

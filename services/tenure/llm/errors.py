@@ -1,4 +1,4 @@
-"""What a provider's refusal means, and when to try again."""
+"""What kind of failure a provider's error is, and when to try again."""
 
 import asyncio
 import json
@@ -17,31 +17,46 @@ from tenure.hosting.models import Model
 T = TypeVar("T")
 
 MAX_DELAY_S = 120
-TRANSIENT_STATUSES = frozenset({408, 409, 429})
-TRANSIENT_WORDS = (
-    "overloaded",
-    "server_error",
-    "rate_limit",
-    "timeout",
-    "unavailable",
-    "api_error",
-)
 ERROR_WIDTH = 400
+MESSAGE_CHARACTERS = 4000  # Some servers quote the whole request. Only this much is searched.
 
-# How servers say that a request is too long, and how some of them name their window.
-OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|request_too_large|prompt (is )?too long"
+TRANSIENT_STATUSES = frozenset({408, 409, 429})
+# 500 is among them because local servers give it for a request that their template cannot render.
+REQUEST_AT_FAULT = frozenset({400, 404, 405, 415, 416, 422, 500, 501})
+NO_SUCH_ROUTE = frozenset({404, 405, 501})
+
+
+def words(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE | re.DOTALL)
+
+
+TRANSIENT = words(r"overloaded|server_error|rate_limit|timeout|unavailable|api_error|internal")
+BAD_KEY = words(r"api[ _]key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key")
+NO_CREDIT = words(r"insufficient[ _](quota|balance|credits?|funds)|credit balance|billing_")
+NO_SUCH_MODEL = words(
+    r"model_not_found|DeploymentNotFound|(invalid|unknown|no such) model|not a valid model"
+    r"|model\b.{0,80}(not found|not exist|decommissioned|retired|deprecated)|^model: "
+)
+POLICY = words(
+    r"content[ _](filter|policy|management)|usage polic|_policy\b|exists risk|inspection"
+)
+
+# How servers are known to say that a request is too long,
+OVERFLOW = words(
+    r"context_length_exceeded|exceed_context_size|prompt (is )?too long"
     r"|exceeds? (the )?(available )?context (window|size|limit)|maximum (context|prompt) length is"
     r"|input tokens exceed|context length is only|longer than the context length"
-    r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with",
-    re.IGNORECASE,
+    r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with"
 )
-REFUSED_REASONING = re.compile(
-    r"signature|thinking.{0,40}block|encrypted.content|item.{0,80}of type .reasoning", re.IGNORECASE
+# and the stuff of other such wordings, unless they are about something else that has a limit.
+SIZE = words(r"context|prompt|input|token")
+EXCESS = words(r"too (long|large|many)|exceed|longer than")
+OTHER_LIMITS = words(
+    r"image|pdf|tool|function|call_id|string|max_\w*tokens|output|rate.?limit|quota|deadline"
 )
-STATED_WINDOW = re.compile(
-    r"(?:length is(?: only)?|context size \(|configured limit of|tokens allowed \(|model with"
-    r"|tokens >) ?(\d{3,9})\b"
+STATED_WINDOW = words(
+    r"(?:length is(?: only)?|context (?:size|length) \(|configured limit of|tokens allowed \("
+    r"|model with|tokens >|token limit:|while limit is) ?(\d[\d,]{2,10})\b"
 )
 
 
@@ -57,64 +72,99 @@ class ModelError(Exception):
         return pb.Failure(reason=reason, message=f"{model.name}: {line}")
 
 
+class Rejected(ModelError):
+    """Something in the request may be at fault, and another form of it may pass."""
+
+    clues = ""  # All that the server said of the cause: its message, code and parameter.
+
+
+class NoSuchRoute(Rejected):
+    """The server may not speak this protocol."""
+
+
 class Overflow(ModelError):
-    """The request was too long, in tokens or in bytes."""
+    """The request was too long."""
 
     @property
     def stated_window(self) -> int:
-        return int(match[1]) if (match := STATED_WINDOW.search(str(self))) else 0
+        return int(match[1].replace(",", "")) if (match := STATED_WINDOW.search(str(self))) else 0
 
 
-class ReasoningRefused(ModelError):
-    """The request would do without the signed reasoning in its history."""
+class TooManyBytes(Overflow):
+    """The limit that the request passed may have nothing to do with the model's window."""
 
 
-class Rejected(ModelError):
-    """Something in the request is at fault. If it has images or PDFs, they are the first guess."""
+class Declined(ModelError):
+    """The model, or a filter before it, will not answer what the history says."""
+
+
+class EmptyAnswer(ModelError):
+    """The answer has neither text nor a call, or lacks the call that it announced."""
+
+
+class CutAnswer(ModelError):
+    """The answer stopped at the output limit."""
 
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
     text = body.decode(errors="replace")
     try:
         message, kind = _describe(json.loads(text))
-    except ValueError:
+    except (ValueError, RecursionError):
         message, kind = text, ""
-    if status == 413 or (status != 429 and OVERFLOW.search(f"{kind} {message}")):
-        return Overflow(f"HTTP {status}: {message}")
-    if status == 400 and REFUSED_REASONING.search(message):
-        return ReasoningRefused(f"HTTP {status}: {message}")
-    # llama.cpp answers 500 to an image that its model cannot take.
-    at_fault = status in (400, 415, 422) or (status == 500 and "image input" in message)
-    if at_fault and headers.get("x-should-retry") != "true":
-        return Rejected(f"HTTP {status}: {message}")
     transient = _is_transient(status)
     if "x-should-retry" in headers:
         transient = headers["x-should-retry"] == "true"
-    advice = ""
-    if "insufficient_quota" in kind:
-        transient, advice = False, "add credit to the account; "
-    elif status in (401, 403):
-        advice = "check the API key; "
-    return ModelError(
-        f"{advice}HTTP {status}: {message}", transient=transient, delay_s=_asked_delay(headers)
-    )
+    error = _classify(status, message, kind, f"HTTP {status}: {message}", transient)
+    error.delay_s = _asked_delay(headers)
+    return error
 
 
 def stream_error(event: Mapping[str, object]) -> ModelError:
-    """An error that came inside a stream, after status 200."""
+    """An error that came inside a stream, after status 200. With no code, it is worth a retry."""
     message, kind = _describe(event)
-    if OVERFLOW.search(f"{kind} {message}"):
-        return Overflow(message)
-    status = next((int(word) for word in kind.split() if word.isdecimal()), 0)
-    transient = _is_transient(status) or not kind or any(word in kind for word in TRANSIENT_WORDS)
-    return ModelError(message, transient=transient)
+    status = next((int(word) for word in kind.split() if word.isdecimal() and len(word) == 3), 0)
+    transient = _is_transient(status) or not kind or bool(TRANSIENT.search(kind))
+    return _classify(status or (0 if transient else 400), message, kind, message, transient)
+
+
+def _classify(status: int, message: str, kind: str, text: str, transient: bool) -> ModelError:
+    """`status` is 0 if there is none. `text` is the message as a person is to read it."""
+    clues = f"{message[:MESSAGE_CHARACTERS]} {kind}"
+    if status == 402 or NO_CREDIT.search(clues):
+        return ModelError(f"add credit to the account; {text}")
+    if status == 413 or "request_too_large" in kind:
+        return TooManyBytes(text)
+    if status != 429 and (OVERFLOW.search(clues) or (status < 500 and _sounds_too_long(clues))):
+        return Overflow(text)
+    if not transient:
+        if NO_SUCH_MODEL.search(clues):
+            advice = "choose another model with `tenure run --model`, or `model` in config.toml"
+            return ModelError(f"{advice}; {text}")
+        if POLICY.search(clues) and "image" not in kind:
+            return Declined(text)
+    if status in (401, 403) or BAD_KEY.search(clues):
+        return ModelError(f"check the API key; {text}", transient=transient)
+    if status not in REQUEST_AT_FAULT:
+        return ModelError(text, transient=transient)
+    if status in NO_SUCH_ROUTE:
+        rejected: Rejected = NoSuchRoute(f"check base_url and the model's name; {text}")
+    else:
+        rejected = Rejected(text, transient=transient)
+    rejected.clues = clues
+    return rejected
+
+
+def _sounds_too_long(clues: str) -> bool:
+    return bool(SIZE.search(clues) and EXCESS.search(clues) and not OTHER_LIMITS.search(clues))
 
 
 def retry_delay_s(error: ModelError, attempt: int) -> float:
-    if error.delay_s is not None and error.delay_s >= 0:
-        return min(error.delay_s, MAX_DELAY_S)
+    """At least what the provider asks for, and at least a pause that doubles from 0.5 s to 8 s."""
+    asked_s = min(error.delay_s, MAX_DELAY_S) if error.delay_s and error.delay_s > 0 else 0
     # Jitter, so that sessions which failed together do not come back together.
-    return (1 << min(attempt - 1, 4)) / 2 * random.uniform(0.75, 1)
+    backoff_s = (1 << min(attempt - 1, 4)) / 2 * random.uniform(0.75, 1)
+    return max(asked_s * random.uniform(1, 1.2), backoff_s)
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], attempts: int) -> T:
@@ -134,16 +184,18 @@ def _is_transient(status: int) -> bool:
 
 
 def _describe(body: object) -> tuple[str, str]:
-    """The message of an error body, and its type and code."""
+    """The message of an error body, and its type, code and parameter."""
     if isinstance(body, list) and body:  # Gemini.
         body = body[0]
     error = body.get("error", body) if isinstance(body, dict) else body
     if not isinstance(error, dict):
-        return str(error), ""
+        return str(error or "the provider gave no reason"), ""
     message = str(error.get("message") or error)
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter.
         message += f": {metadata['raw']}"
-    return message, " ".join(str(error[key]) for key in ("type", "code") if error.get(key))
+    # The type of a Responses event is "error", which says nothing of the cause.
+    kinds = (str(error[key])[:200] for key in ("type", "code", "param") if error.get(key))
+    return message, " ".join(kind for kind in kinds if kind != "error")
 
 
 def _asked_delay(headers: Mapping[str, str]) -> float | None:

@@ -1,9 +1,11 @@
 """History in a form that knows no protocol. Each rule about what a model may be shown is here."""
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +16,18 @@ from tenure.core import notes
 from tenure.core.compaction.checkpoint import render_checkpoint
 from tenure.core.files import TEXT, file_label, files_in
 from tenure.core.history import is_spoken
+from tenure.core.hosted import hosted_text
 from tenure.core.ids import TOOL_NAME
 from tenure.core.markup import escape, tagged
+from tenure.core.quirks import Quirk
 
 Json = dict[str, Any]
+
+# A change to what a given history becomes, here or in an encoder, needs a new revision, and must
+# leave the earlier ones as they are: `tenure explain` rebuilds each turn by the one that it had.
+#   1: short stand-ins for unusable call ids; providers' tools as text; Anthropic's blocks in their
+#      order; Responses' items as its SDK has them.
+REVISION = 1
 
 NO_OUTPUT = "(no output)"
 
@@ -66,7 +76,8 @@ class Reasoning:
 class Hosted:
     """The call or the result of a tool that the provider ran."""
 
-    metadata: Json
+    metadata: Json  # Empty if it cannot go back as it came.
+    text: str = ""  # What then stands in for it.
 
 
 @dataclass(slots=True)
@@ -92,30 +103,56 @@ class Result:
 Entry = User | System | Assistant | Result
 
 
+@dataclass(slots=True)
+class MediaFilter:
+    """Is shown a request's files in order, and says which of them are given only by name."""
+
+    refused_before_seq: int
+    too_many: int  # This many more are over the bound on a request's bytes.
+
+    def why_not(self, message: pb.Message, file: pb.File) -> str:
+        if file.mime_type == TEXT:
+            return ""
+        self.too_many -= 1
+        if message.seq < self.refused_before_seq:
+            return notes.MEDIA_REFUSED
+        return notes.MEDIA_LEFT_OUT if self.too_many >= 0 else ""
+
+
 class Lowering:
     """Lowers the messages of one request, in order. Each must have all its results."""
 
     def __init__(
-        self, model: str, valid_call_id: re.Pattern[str], signed_from_seq: int, media_from_seq: int
+        self,
+        model: str,
+        setup: pb.RequestSetup,
+        valid_call_id: re.Pattern[str],
+        signed_from_seq: int = 0,
+        media_from_seq: int = 0,
     ) -> None:
-        self._signed_from_seq, self._media_from_seq = signed_from_seq, media_from_seq
-        self._model = model
+        self._model, self._revision, self._quirks = model, setup.revision, set(setup.quirks)
+        self._signed_from_seq = signed_from_seq
+        self._media = MediaFilter(media_from_seq, setup.media_left_out)
         self._valid_call_id = valid_call_id
         self._used_call_ids: set[str] = set()
+
+    def wanted(self, messages: Iterable[pb.Message]) -> set[str]:
+        """The hashes of the files that `lower` will need, if it is given these messages next."""
+        files = [(message, file) for message in messages for file in files_in(message)]
+        media = copy(self._media) if files else self._media
+        return {file.content.hash for message, file in files if not media.why_not(message, file)}
 
     def lower(self, message: pb.Message, contents: Mapping[str, bytes]) -> Iterator[Entry]:
         """`contents` has the bytes of the message's files, by hash."""
         if not is_spoken(message):
             return
-        files = list(files_in(message))
-        refused = message.seq < self._media_from_seq
         match message.WhichOneof("body"):
             case "assistant":
                 yield from self._answer(message.assistant, message.seq >= self._signed_from_seq)
-                if files:  # Not every protocol has room for them in a result.
-                    yield _user(notes.FILES_OF_CALLS, files, contents, refused)
+                if any(files_in(message)):  # Not every protocol has room for them in a result.
+                    yield self._user(notes.FILES_OF_CALLS, message, contents)
             case "compaction":
-                yield _user(render_checkpoint(message.compaction), files, contents, refused)
+                yield self._user(render_checkpoint(message.compaction), message, contents)
             case "system":
                 yield System(message.system.text)
             case "shell":
@@ -124,66 +161,85 @@ class Lowering:
             case "synthetic":
                 yield User(message.synthetic.text)
             case "user":
-                said = _user(message.user.text, files, contents, refused)
+                said = self._user(message.user.text, message, contents)
                 said.agents = message.user.agents
                 yield said
 
     def _answer(self, answer: pb.AssistantMessage, signature_holds: bool) -> list[Entry]:
         same_model = answer.model == self._model
+        no_reasoning = Quirk.NO_PAST_REASONING in self._quirks or (
+            Quirk.OWN_REASONING_ONLY in self._quirks and not same_model
+        )
         # A signature is good only for its own model, and only on a block that ended.
-        replayable = same_model and not answer.HasField("error")
+        replayable = same_model and not (no_reasoning or answer.HasField("error"))
         said, results = Assistant(), []
         for part in answer.parts:
             stored = part.provider_metadata if replayable else ""
-            metadata = json.loads(stored) if stored else {}
+            metadata = _writable(stored) if stored else {}
             if part.HasField("tool"):
                 call = self._call(part.tool, metadata)
                 said.blocks.append(call)
                 results.append(
                     Result(call.id, _result_text(part.tool.result), bool(part.tool.result.error))
                 )
-            elif part.HasField("reasoning") and same_model:
-                if part.reasoning or metadata:
-                    said.blocks.append(Reasoning(part.reasoning, metadata, signature_holds))
-            elif part.HasField("hosted_tool") and metadata:
-                said.blocks.append(Hosted(metadata))
+            elif part.HasField("hosted_tool"):
+                text = f"{hosted_text(part)}\n\n" if self._revision else ""
+                said.blocks.append(Hosted(metadata, text))
+            elif part.HasField("text"):
+                said.blocks += [Text(part.text, metadata)] if part.text.strip() else []
+            elif no_reasoning:
+                continue
+            elif same_model and (part.reasoning or metadata):
+                said.blocks.append(Reasoning(part.reasoning, metadata, signature_holds))
             elif part.reasoning.strip():
                 said.blocks.append(Text(f"{part.reasoning}\n\n", {}))
-            elif part.text.strip():
-                said.blocks.append(Text(part.text, metadata))
         # No protocol takes an answer that is only reasoning.
-        spoke = any(isinstance(block, Text | Call) for block in said.blocks)
+        spoke = any(
+            isinstance(block, Text | Call) or (isinstance(block, Hosted) and block.text)
+            for block in said.blocks
+        )
         return [said, *results] if spoke else []
 
     def _call(self, call: pb.ToolCall, metadata: Json) -> Call:
         theirs = call.provider_id
         usable = theirs not in self._used_call_ids and self._valid_call_id.fullmatch(theirs)
-        call_id = theirs if usable else call.id
+        call_id = theirs if usable else _short_id(call.id) if self._revision else call.id
         self._used_call_ids.add(call_id)
         # Servers refuse a history with a malformed call. Its result says what was wrong with it.
         name = call.name if TOOL_NAME.fullmatch(call.name) else "invalid_tool"
         arguments = call.arguments if is_json_object(call.arguments) else "{}"
         return Call(call_id, name, arguments, metadata)
 
+    def _user(self, text: str, message: pb.Message, contents: Mapping[str, bytes]) -> User:
+        texts, media = [text], []
+        for file in files_in(message):
+            label = escape(file_label(file))
+            if why_not := self._media.why_not(message, file):
+                texts.append(f"{label} {why_not}")
+            elif file.mime_type == TEXT:
+                attached = contents[file.content.hash].decode("utf-8-sig", "replace")
+                texts.append(f"{label}\n{tagged('attachment', escape(attached))}")
+            else:
+                texts.append(label)
+                encoded = base64.b64encode(contents[file.content.hash]).decode()
+                media.append(Media(file.name or "file", file.mime_type, encoded))
+        return User("\n\n".join(texts), media)
 
-def _user(
-    text: str, files: Iterable[pb.File], contents: Mapping[str, bytes], media_refused: bool
-) -> User:
-    texts, media = [text], []
-    for file in files:
-        data, label = contents[file.content.hash], escape(file_label(file))
-        if file.mime_type == TEXT:
-            texts.append(
-                f"{label}\n{tagged('attachment', escape(data.decode('utf-8-sig', 'replace')))}"
-            )
-        elif media_refused:
-            texts.append(f"{label} {notes.MEDIA_REFUSED}")
-        else:
-            texts.append(label)
-            media.append(
-                Media(file.name or "file", file.mime_type, base64.b64encode(data).decode())
-            )
-    return User("\n\n".join(texts), media)
+
+def _short_id(call_id: str) -> str:
+    """Nine letters or digits, which is all that Mistral takes, and which every server does."""
+    return base64.b32encode(hashlib.sha256(call_id.encode()).digest()[:10])[:9].decode()
+
+
+def _writable(stored: str) -> Json:
+    """Metadata is the provider's own. What cannot be put in a request, such as a value that is
+    nested hundreds deep, is dropped."""
+    try:
+        metadata = json.loads(stored)
+        orjson.dumps([[[[metadata]]]])  # As deep as it will lie in the request.
+    except (ValueError, TypeError, RecursionError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
 
 
 def is_json_object(text: str) -> bool:

@@ -10,11 +10,12 @@ import httpx
 from yarl import URL
 
 from tenure.core import limits
+from tenure.hosting.config import ProviderConfig
 from tenure.hosting.models import LOOPBACK, Model
+from tenure.llm.catalogue import listing_of
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, refusal
+from tenure.llm.errors import ModelError, NoSuchRoute, refusal
 from tenure.llm.pacing import Pacer
-from tenure.llm.prices import Prices
 from tenure.llm.protocols import PROTOCOLS
 from tenure.llm.protocols.base import Decoder
 
@@ -28,7 +29,7 @@ class Providers:
     """On aiohttp itself: httpx would add to each step's cost, and hides the socket from `Pacer`."""
 
     def __init__(self) -> None:
-        self.prices, self._pacer = Prices(), Pacer()
+        self._pacer = Pacer()
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=30, ssl=httpx.create_ssl_context()
@@ -37,9 +38,11 @@ class Providers:
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
         )
 
-    async def stream(self, model: Model, session_id: str, body: bytes, draft: Draft) -> None:
+    async def stream(
+        self, model: Model, protocol_name: str, session_id: str, body: bytes, draft: Draft
+    ) -> None:
         """Fill `draft` until the answer ends or is too large, or raise `ModelError`."""
-        protocol = PROTOCOLS[model.protocol()]
+        protocol = PROTOCOLS[protocol_name]
         url, proxy = _route(str(model.provider.base_url), protocol.path)
         headers = {
             "content-type": "application/json",
@@ -51,7 +54,7 @@ class Providers:
         }
         headers |= protocol.headers(model.key)
         headers |= {name.lower(): value for name, value in model.settings.headers.items()}
-        decoder, price = protocol.decoder(draft), await self.prices.of(model)
+        decoder, price = protocol.decoder(draft), listing_of(model).price
         try:
             async with (
                 asyncio.timeout(model.provider.first_event_timeout_s) as deadline,
@@ -59,9 +62,7 @@ class Providers:
             ):
                 await _check(response)
                 with self._pacer.counting():
-                    await self._read(
-                        response, decoder, draft, deadline, model.provider.idle_timeout_s
-                    )
+                    await self._read(response, decoder, draft, deadline, model.provider)
             if not draft.too_large:
                 decoder.end()
         except (TimeoutError, aiohttp.ClientError) as error:
@@ -69,7 +70,7 @@ class Providers:
                 raise _transport_error(error, url) from None
             decoder.end()
         finally:
-            if price:
+            if price and (model.settings.price or not draft.usage.cost_usd):
                 draft.usage.cost_usd = price(draft.usage)
 
     async def aclose(self) -> None:
@@ -94,9 +95,10 @@ class Providers:
         decoder: Decoder,
         draft: Draft,
         deadline: asyncio.Timeout,
-        idle_s: float,
+        provider: ProviderConfig,
     ) -> None:
-        now, moved_at, reads = asyncio.get_running_loop().time, 0.0, 0
+        now, idle_s = asyncio.get_running_loop().time, provider.idle_timeout_s
+        moved_at, reads = 0.0, 0
         while chunk := await response.content.readany():
             if decoder.done:
                 continue
@@ -111,6 +113,9 @@ class Providers:
             if moved and now() - moved_at > idle_s / 20:
                 moved_at = now()
                 deadline.reschedule(moved_at + idle_s * 1.05)
+            elif not moved and decoder.at_work:
+                latest = moved_at + max(provider.ping_timeout_s, idle_s) * 1.05
+                deadline.reschedule(min(now() + idle_s, latest))
             if (
                 self._pacer.pays(reads, len(chunk))
                 and (held := response.connection)
@@ -141,7 +146,7 @@ async def _check(response: aiohttp.ClientResponse) -> None:
                 break
     if response.status == 200:
         start = body[:300].decode(errors="replace")
-        raise ModelError(f"the answer is {content_type}, not a stream; check base_url: {start}")
+        raise NoSuchRoute(f"the answer is {content_type}, not a stream; check base_url: {start}")
     raise refusal(response.status, response.headers, body)
 
 

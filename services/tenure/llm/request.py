@@ -4,17 +4,20 @@ import json
 from collections.abc import Mapping, Sequence
 
 from tenure import v1 as pb
-from tenure.core.files import files_in
 from tenure.core.history import History
 from tenure.hosting.models import Model
-from tenure.llm.lowering import Lowering
+from tenure.llm.lowering import REVISION, Lowering
 from tenure.llm.protocols import PROTOCOLS
 
 
 def setup_for(
-    model: Model, output_tokens: int, prompt: str = "", tools: Sequence[pb.ToolDefinition] = ()
+    model: Model,
+    output_tokens: int,
+    prompt: str = "",
+    tools: Sequence[pb.ToolDefinition] = (),
 ) -> pb.RequestSetup:
     return pb.RequestSetup(
+        revision=REVISION,
         protocol=model.protocol(),
         model_id=model.id,
         system_prompt=prompt,
@@ -22,8 +25,25 @@ def setup_for(
         max_output_tokens=output_tokens,
         max_output_field=model.provider.max_output_field,
         reasoning_effort=model.settings.reasoning_effort,
+        show_thinking=model.thinks,
         extra_body=json.dumps(model.settings.body) if model.settings.body else "",
+        quirks=sorted(model.quirks),
     )
+
+
+def with_remedies(
+    usual: pb.RequestSetup, model: Model, remedies: Sequence[pb.Remedy]
+) -> pb.RequestSetup:
+    setup = pb.RequestSetup()
+    setup.CopyFrom(usual)
+    setup.quirks[:] = sorted(set(usual.quirks).union(*(remedy.quirks for remedy in remedies)))
+    setup.protocol = model.protocol(setup.quirks)
+    limits = (remedy.max_output_tokens for remedy in remedies if remedy.max_output_tokens)
+    setup.max_output_tokens = min([usual.max_output_tokens, *limits])
+    if left_out := {name for remedy in remedies for name in remedy.tools}:
+        setup.ClearField("tools")
+        setup.tools.extend(tool for tool in usual.tools if tool.name not in left_out)
+    return setup
 
 
 class RequestBuilder:
@@ -40,14 +60,15 @@ class RequestBuilder:
     ) -> None:
         protocol = PROTOCOLS[setup.protocol]
         system = "\n\n".join(filter(None, (setup.system_prompt, baseline)))
-        self._lowering = Lowering(model, protocol.valid_call_id, signed_from_seq, media_from_seq)
+        self._lowering = Lowering(
+            model, setup, protocol.valid_call_id(setup), signed_from_seq, media_from_seq
+        )
         self._encoder = protocol.encoder(setup, system, session_id)
         self.encoded = self.size = 0  # The messages in the latest body, and its bytes.
 
     def wanted(self, messages: Sequence[pb.Message]) -> set[str]:
         """The hashes of the content that `body` needs."""
-        new = messages[self.encoded :]
-        return {file.content.hash for message in new for file in files_in(message)}
+        return self._lowering.wanted(messages[self.encoded :])
 
     def body(
         self, messages: Sequence[pb.Message], count: int, contents: Mapping[str, bytes] = {}
@@ -59,6 +80,10 @@ class RequestBuilder:
         body = self._encoder.body()
         self.encoded, self.size = count, len(body)
         return body
+
+    def hash(self) -> bytes:
+        """The SHA-256 of the latest body."""
+        return self._encoder.hash()
 
 
 class TurnRequests:

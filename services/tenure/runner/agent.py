@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator, Sequence
 
 from tenure import v1 as pb
+from tenure.core import media
 from tenure.core.compaction.budget import Settings, answer_tokens, share_out
 from tenure.core.compaction.meter import overhead_of
 from tenure.core.family import DEFAULT_AGENT
+from tenure.core.files import files_in
 from tenure.core.history import History
 from tenure.core.permissions import Rule, Verdict
 from tenure.hosting.config import Config, DirectoryConfig, PermissionsConfig
 from tenure.hosting.models import Model, resolve_agent, resolve_model
-from tenure.llm.protocols import PROTOCOLS
-from tenure.llm.request import setup_for
+from tenure.llm.catalogue import listing_of
+from tenure.llm.request import setup_for, with_remedies
 from tenure.llm.tokens import count_shared
 
 
@@ -21,11 +23,19 @@ class Setup:
     """What requests share until the model, its window, the tools or the epoch change."""
 
     def __init__(
-        self, model: Model, request: pb.RequestSetup, baseline: str, budget: pb.Budget
+        self,
+        model: Model,
+        usual: pb.RequestSetup,
+        remedies: Sequence[pb.Remedy],
+        baseline: str,
+        budget: pb.Budget,
+        compaction: Settings,
     ) -> None:
-        self.model, self.budget = model, budget
-        self.request, self._baseline = request, baseline
-        self.content = request.SerializeToString()
+        self.model, self.budget, self.compaction = model, budget, compaction
+        self._baseline = baseline
+        self.usual = usual  # As it would be if nothing had been refused.
+        self.request = with_remedies(usual, model, remedies)
+        self.content = self.request.SerializeToString()
         self.hash = hashlib.sha256(self.content).digest()
 
     def counted_budget(self) -> pb.Budget:
@@ -81,17 +91,25 @@ class Agent:
         *,
         wrap_up: bool = False,
         epoch: pb.Epoch | None = None,
+        files: Sequence[pb.File] = (),
     ) -> Setup:
-        """`epoch` is one that is about to begin."""
+        """`epoch` is one that is about to begin, and `files` are about to be added."""
         name = model_name(self._config, session)
         epoch, learnt = epoch or history.epoch or pb.Epoch(), history.learnt_contexts.get(name)
-        key = (name, learnt, wrap_up, epoch.baseline)
+        remedies, media_left_out = history.remedies.in_force(name), 0
+        if history.media_bytes + sum(media.weights(files)) > media.REQUEST_BYTES:
+            media_left_out = media.count_left_out([*map(files_in, history.messages), files])
+        key = (name, learnt, wrap_up, epoch.baseline, remedies, media_left_out)
         if self._setup is None or self._setup[0] != key:
             model = resolve_model(self._config, name)
-            known = [window for window in (learnt, model.settings.context) if window]
-            output = model.settings.output or PROTOCOLS[model.protocol()].default_output
-            budget = share_out(min(known, default=0), output, self._compaction)
-            request = setup_for(model, answer_tokens(budget, output), self._prompt, self._tools)
-            request.tools_disabled = wrap_up
-            self._setup = key, Setup(model, request, epoch.baseline, budget)
+            listing = listing_of(model)
+            window = min(filter(None, (learnt, listing.context)), default=0)
+            budget = share_out(
+                window, listing.output, self._compaction, dearer_from=listing.dearer_from
+            )
+            output = answer_tokens(budget, listing.output)
+            usual = setup_for(model, output, self._prompt, self._tools)
+            usual.tools_disabled, usual.media_left_out = wrap_up, media_left_out
+            setup = Setup(model, usual, remedies, epoch.baseline, budget, self._compaction)
+            self._setup = key, setup
         return self._setup[1]

@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 
 from tenure import v1 as pb
 from tenure.concurrency import Background
-from tenure.core.compaction.budget import Pressure, pressure, stuck
+from tenure.core.compaction.budget import Pressure, guess_context, pressure, share_out, stuck
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
 from tenure.core.history import History
@@ -128,7 +128,7 @@ class Compactor:
         self._pressure = pressure(budget, tokens)
         if not (refused or self._pressure in (Pressure.DUE, Pressure.FULL)):
             return None
-        if budget.overhead > budget.threshold:
+        if budget.context and budget.overhead > budget.threshold:
             raise TenureError.of(stuck(budget, tokens))
         tried = self._tried.get(setup.model.name)
         if tried is None or "input_promoted" in kinds:
@@ -137,7 +137,7 @@ class Compactor:
             if self._pressure is Pressure.FULL:
                 return Need.FULL
             return Need.IF_PREPARED if budget.background else Need.DUE
-        if tokens <= budget.ceiling:
+        if tokens <= budget.ceiling or not budget.context:
             return None
         if cause := tried.error.message:
             message = f"the history does not fit the window, and compaction failed: {cause}"
@@ -148,7 +148,12 @@ class Compactor:
         self, need: Need, seq: int, history: History, setup: Setup, parent: Context
     ) -> None:
         request_seq, attempts = history.request_seq, setup.model.provider.max_attempts
-        result = await self._client.compact(self._job(seq, setup), need, attempts, parent)
+        job = self._job(seq, setup)
+        if not job.budget.context:
+            tokens = self._meter.estimate(history, setup.model.name, job.budget)
+            output = setup.request.max_output_tokens
+            job.budget.MergeFrom(share_out(guess_context(tokens), output, setup.compaction))
+        result = await self._client.compact(job, need, attempts, parent)
         if need is Need.MANUAL:
             self._served = {request_seq: result}
         else:

@@ -18,6 +18,7 @@ from tenure.core.summary import status_event
 from tenure.core.text import output_budget
 from tenure.hosting import metrics
 from tenure.hosting.telemetry import stamp
+from tenure.llm.catalogue import require_price
 from tenure.llm.providers import Providers
 from tenure.llm.request import TurnRequests
 from tenure.runner.agent import Setup
@@ -177,9 +178,9 @@ class Execution:
         if change := prepare_context(history, observed.sources, latest_seq):
             events, texts = [change, *events], [change.context_updated.text, *texts]
             epoch = change.context_started.epoch if change.HasField("context_started") else None
-        setup = kit.agent.setup(session, history, wrap_up=ask.wrap_up, epoch=epoch)
+        setup = kit.agent.setup(session, history, wrap_up=ask.wrap_up, epoch=epoch, files=ask.files)
         if session.budget.cost_usd:
-            await self._runtime.providers.prices.require(setup.model)
+            require_price(setup.model)
         if need := self._compactor.need(history, setup, events, texts, ask.files):
             # A note is for the turn itself, which is planned again after the compaction.
             events = [event for event in events if not event.HasField("synthetic_added")]
@@ -200,7 +201,8 @@ class Execution:
             wanted = builder.wanted(messages)
             files = await self._journal.stored(wanted) if wanted else {}
             body = builder.body(messages, len(messages) - 1, files)
-            self._workers.stream(turn, turn.stream(self._runtime.providers, body, parent))
+            streaming = turn.stream(self._runtime.providers, body, builder.hash(), parent)
+            self._workers.stream(turn, streaming)
             if ask.attempt == 1:
                 metrics.turn_overhead.record(time.monotonic() - self._workers.idle_since)
             self._compactor.turn_started(turn.started.seq, history, setup, parent)

@@ -15,6 +15,7 @@ from tenure.hosting.handlers import Served
 from tenure.hosting.host import Host, announce_ready
 from tenure.hosting.network import reachable
 from tenure.hosting.workspace import workspace_name
+from tenure.llm.catalogue import preload_listings
 from tenure.llm.providers import Providers
 from tenure.llm.tokens import load_vocabulary
 from tenure.runner.compactor import CompactionClient
@@ -55,7 +56,7 @@ async def serve_runner(
     config = host.config.current()
     owner_id, workspace = new_id("runner"), workspace_name(config)
     roots = [os.path.realpath(Path(r).expanduser()) for r in config.runner.roots or default_roots]
-    if any(m.context for provider in config.providers.values() for m in provider.models.values()):
+    if preload_listings(config):  # Tokens are counted only where a window is known.
         load_vocabulary()
 
     async with AsyncExitStack() as stack:

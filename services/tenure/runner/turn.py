@@ -6,20 +6,17 @@ import time
 from opentelemetry.context import Context
 
 from tenure import v1 as pb
-from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
-from tenure.core.compaction.meter import Meter
-from tenure.core.files import TEXT, files_in
 from tenure.core.history import History
 from tenure.core.ids import new_id
 from tenure.core.plan import Ask
 from tenure.core.summary import birth_of
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError, Overflow, ReasoningRefused, Rejected, retry_delay_s
+from tenure.llm.errors import ModelError
 from tenure.llm.providers import Providers
 from tenure.llm.spans import ChatSpan
-from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
 from tenure.runner.hub import Hub, LiveAnswer
+from tenure.runner.refusals import FailedRequest
 
 
 class Turn:
@@ -34,6 +31,7 @@ class Turn:
             birth_of(session), self.id, -1, draft.text.utf8, draft.reasoning.utf8
         )
         self._span: ChatSpan | None = None
+        self._ended = pb.AnswerEnded(message_id=self.id)
         self.started = pb.Event(
             turn_started=pb.TurnStarted(
                 message_id=self.id,
@@ -44,23 +42,34 @@ class Turn:
             )
         )
 
-    async def stream(self, providers: Providers, body: bytes, parent: Context) -> None:
-        self._span = ChatSpan(parent, self._session_id, self._setup.model, self._ask.texts)
+    async def stream(
+        self, providers: Providers, body: bytes, body_hash: bytes, parent: Context
+    ) -> None:
+        setup, draft = self._setup, self._draft
+        self._ended.request_hash = body_hash
+        self._span = ChatSpan(parent, self._session_id, setup.model, self._ask.texts)
         self._live.seq = self.started.seq
         self._hub.begin_answer(self._session_id, self._live)
-        await providers.stream(self._setup.model, self._session_id, body, self._draft)
+        with_calls = not self._ask.wrap_up  # Some servers call tools that they were not offered.
+        try:
+            await providers.stream(
+                setup.model, setup.request.protocol, self._session_id, body, draft
+            )
+            draft.judge(with_calls=with_calls)
+        except ModelError as error:
+            await self._fail(error)
+        else:
+            self._ended.finish = draft.finish
+            self._ended.parts.extend(draft.parts(with_calls=with_calls))
 
     def ending(self, stream: asyncio.Task[None], *, interrupted: bool) -> pb.AnswerEnded:
-        draft = self._draft
-        ended = pb.AnswerEnded(message_id=self.id, usage=draft.usage)
+        ended = self._ended
+        ended.usage.CopyFrom(self._draft.usage)
         try:
             stream.result()
-            self._finish(ended)
-        except ModelError as error:
-            self._fail(ended, error)
         except asyncio.CancelledError:
             ended.finish = pb.FINISH_INTERRUPTED if interrupted else pb.FINISH_ABANDONED
-            ended.parts.extend(draft.parts(with_calls=False) if interrupted else ())
+            ended.parts.extend(self._draft.parts(with_calls=False) if interrupted else ())
         if self._span:
             self._span.end(ended.finish, ended.usage, ended.parts)
         return ended
@@ -68,42 +77,14 @@ class Turn:
     def close(self) -> None:
         self._hub.end_answer(self._session_id, self._live)
 
-    def _finish(self, ended: pb.AnswerEnded) -> None:
-        # Some servers call tools that they were not offered.
-        ended.parts.extend(self._draft.parts(with_calls=not self._ask.wrap_up))
-        ended.finish = self._draft.finish
-        if ended.finish == pb.FINISH_STOP and any(part.HasField("tool") for part in ended.parts):
-            ended.finish = pb.FINISH_TOOL_CALLS
-        elif ended.finish == pb.FINISH_PAUSED and self._ask.wrap_up:
-            ended.finish = pb.FINISH_STOP
-
-    def _fail(self, ended: pb.AnswerEnded, error: ModelError) -> None:
-        model, attempt = self._setup.model, self._ask.attempt
-        ended.finish = pb.FINISH_ERROR
+    async def _fail(self, error: ModelError) -> None:
+        failed = FailedRequest(error, self._setup, self._history, self._ask.attempt)
+        ending, delay_s = await asyncio.to_thread(failed.ending)  # It may go through the history.
+        ended, finish = self._ended, self._draft.finish
+        ended.MergeFrom(ending)
+        explains_itself = finish in (pb.FINISH_LENGTH, pb.FINISH_CONTENT_FILTER)
+        ended.finish = finish if explains_itself else pb.FINISH_ERROR
         ended.parts.extend(self._draft.parts(with_calls=False))
-        ended.error.CopyFrom(error.failure(model, pb.ERROR_REASON_MODEL_ERROR))
-        if isinstance(error, Overflow) and self._history.overflows < MAX_OVERFLOWS:
-            budget = self._setup.counted_budget()
-            refused_tokens = Meter(count_tokens).estimate(self._history, model.name, budget)
-            ended.learnt_context = learn_context(budget, error.stated_window, refused_tokens)
-            delay_s = 0.0  # A compaction comes first.
-        elif isinstance(error, ReasoningRefused) and self._sent_signatures():
-            ended.reasoning_refused, delay_s = True, 0.0
-        elif isinstance(error, Rejected) and self._sent_media():
-            ended.media_refused, delay_s = True, 0.0
-        elif error.transient and attempt < model.provider.max_attempts:
-            delay_s = retry_delay_s(error, attempt)
-        else:
-            return
-        ended.retry.attempt = attempt + 1
-        ended.retry.next_time.FromMilliseconds(int((time.time() + delay_s) * 1000))
-
-    def _sent_signatures(self) -> bool:
-        history = self._history
-        signed = (m.assistant for m in history.messages if m.seq >= history.signed_from_seq)
-        return any(part.provider_metadata for answer in signed for part in answer.parts)
-
-    def _sent_media(self) -> bool:
-        first_seq = self._history.media_from_seq.get(self._setup.model.name, 0)
-        shown = (message for message in self._history.messages if message.seq >= first_seq)
-        return any(file.mime_type != TEXT for message in shown for file in files_in(message))
+        if delay_s is not None:
+            ended.retry.attempt = self._ask.attempt + 1
+            ended.retry.next_time.FromMilliseconds(int((time.time() + delay_s) * 1000))

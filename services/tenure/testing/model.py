@@ -169,7 +169,9 @@ class ScriptedModel:
         if request.is_summary:
             script = self._summaries.get(request.session_id) or deque([SUMMARY])
         if not script:
-            return Refusal(400, "the script has no answer left")
+            return Refusal(
+                410, "the script has no answer left"
+            )  # No other request would fare better.
         entry = script[0]
         if callable(entry):
             return entry(request)

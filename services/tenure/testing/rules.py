@@ -102,7 +102,6 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
 def _from_responses(items: list[Json]) -> list[Json]:
     messages: list[Json] = []
     for item, following in zip(items, [*items[1:], {"role": "user"}], strict=True):
-        _require("id" not in item, "an item has an id, though nothing is stored")
         text = _said(item.get("content", []))["content"]
         if item["type"] == "reasoning":
             _require(item.get("encrypted_content") or text, "reasoning has no content")
@@ -112,8 +111,8 @@ def _from_responses(items: list[Json]) -> list[Json]:
             messages.append(
                 {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
             )
-        elif item.get("role") == "user":
-            messages.append({"role": "user", **_said(item["content"])})
+        elif item.get("role") in ("user", "system"):
+            messages.append({"role": item["role"], **_said(item["content"])})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "tool_calls": []})
@@ -132,8 +131,9 @@ def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
         hosted = [b for b in turn["content"] if b["type"].endswith(("_tool_use", "_tool_result"))]
         begun, ended = ({b[key] for b in hosted if key in b} for key in ("id", "tool_use_id"))
         _require(begun == ended, "a server tool's call and result are not paired")
+        signed = any(block["type"].endswith("thinking") for block in turn["content"])
         for block in turn["content"]:
-            _require(not calls or block["type"] == "tool_use", "something follows a call")
+            _require(signed or not calls or block["type"] == "tool_use", "something follows a call")
             if block["type"] == "text":
                 _require(block["text"].strip(), "a text block is empty")
                 texts.append([block])

@@ -8,9 +8,11 @@ from tenure import v1 as pb
 DEFAULT_BUFFER = 20_000
 DEFAULT_KEEP = 8_000
 SUMMARY_OUTPUT = 4_096
+SUMMARY_THINKING = 28_000
 PREPARE_SHARE = 0.75
 MAX_OVERFLOWS = 3
 SMALL_WINDOW = 8_192
+LARGE_WINDOW = 64_000
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,11 @@ class Settings:
     keep_tokens: int | None = None
 
 
-def share_out(context: int, output: int, settings: Settings, overhead: int = 0) -> pb.Budget:
-    """`context` and `output` are the model's limits, or 0 where they are unknown."""
+def share_out(
+    context: int, output: int, settings: Settings, overhead: int = 0, dearer_from: int = 0
+) -> pb.Budget:
+    """`context` and `output` are the model's limits, and `dearer_from` is the size at which its
+    price goes up. Each is 0 where it is unknown."""
     if context <= 0:
         return pb.Budget(overhead=overhead)
     reserve = min(output, context // 4)
@@ -32,12 +37,15 @@ def share_out(context: int, output: int, settings: Settings, overhead: int = 0) 
     keep = min(DEFAULT_KEEP, context // 8) if settings.keep_tokens is None else settings.keep_tokens
     summary_output = min(output or SUMMARY_OUTPUT, SUMMARY_OUTPUT, context // 8)
     threshold = context - max(reserve, buffer)
+    # Models with large windows all think, and within the output limit.
+    thinking = min(SUMMARY_THINKING, context // 8) if context >= LARGE_WINDOW else 0
     return pb.Budget(
         context=context,
-        threshold=threshold,
+        threshold=min(threshold, dearer_from - min(buffer, dearer_from // 4) or threshold),
         ceiling=max(threshold, context - (reserve or summary_output)),
         keep=keep,
         summary_output=summary_output,
+        summary_thinking=min(thinking, output - summary_output) if output else thinking,
         overhead=overhead,
         auto=settings.auto,
         background=settings.background,
@@ -72,6 +80,11 @@ def learn_context(budget: pb.Budget, stated: int, refused_tokens: int) -> int:
     # refusal may be a stray, so it at most halves the window.
     window = budget.context or max(refused_tokens, 2 * SMALL_WINDOW)
     return max(min(refused_tokens, window), window // 2, 1)
+
+
+def guess_context(tokens: int) -> int:
+    """A window to compact by where none is known: one that the request just fits."""
+    return max(tokens * 5 // 4, 2 * SMALL_WINDOW)
 
 
 def stuck(budget: pb.Budget, tokens: int) -> pb.Failure:

@@ -1,6 +1,7 @@
 """What a checkpoint keeps beside its summary, and how a model is shown it."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class Selection:
     previous: pb.CompactionMessage | None
     head: list[Entry]
     recent: list[Entry]
+    # What the user said from this event on is not carried word for word, unless it is pinned.
+    doubted_from_seq: float = math.inf
 
     def to_summarize(self) -> tuple[list[str], str]:
         """What the earlier summary does not yet cover, and that summary."""
@@ -53,7 +56,7 @@ def select(
     A checkpoint that is `needed` is made even if all would be kept, since it also cuts tool output.
     """
     previous = next((m.compaction for m in messages if m.HasField("compaction")), None)
-    entries = [Entry(message, text) for message in messages if (text := serialize(message))]
+    entries = _entries(messages)
     # However much `keep` asks for, a checkpoint must leave the request below the threshold.
     room = min(budget.keep, budget.threshold - budget.overhead - budget.summary_output)
     cut, least = len(entries), int(needed and previous is None)
@@ -62,6 +65,28 @@ def select(
     if cut or (previous and (entries or needed)):
         return Selection(previous, entries[:cut], entries[cut:])
     return None
+
+
+def select_after_failure(messages: Sequence[pb.Message]) -> Selection | None:
+    """For a session whose last request failed, and None for any other.
+
+    The provider may be refusing some text in the history. So nothing is kept as it is but what a
+    model has since answered, and if a checkpoint like that has been refused too, not even that.
+    """
+    answers = [message for message in messages if message.HasField("assistant")]
+    if not (answers and answers[-1].assistant.HasField("error")):
+        return None
+    previous = next((m.compaction for m in messages if m.HasField("compaction")), None)
+    answered = (answer.seq for answer in answers if not answer.assistant.HasField("error"))
+    doubted_from_seq = max(answered, default=0)
+    if previous and not (doubted_from_seq or previous.recent):
+        pinned = [rule for rule in previous.rules if rule.pinned]
+        previous = pb.CompactionMessage(summary=previous.summary, rules=pinned)
+    return Selection(previous, _entries(messages), [], doubted_from_seq)
+
+
+def _entries(messages: Sequence[pb.Message]) -> list[Entry]:
+    return [Entry(message, text) for message in messages if (text := serialize(message))]
 
 
 def cut_at(selection: Selection, seq: int) -> Selection:
@@ -108,8 +133,11 @@ def _rules(selection: Selection, room: int, count: Count) -> list[pb.Rule]:
     earlier = selection.previous.rules if selection.previous else []
     rules = [pb.Rule(text=rule.text, pinned=rule.pinned) for rule in earlier]
     for entries, in_recent in ((selection.head, False), (selection.recent, True)):
-        for user in (entry.message.user for entry in entries if entry.message.HasField("user")):
-            if user.pinned or (len(user.text) <= RULE_CHARACTERS and user.text != notes.CONTINUE):
+        for message in (entry.message for entry in entries if entry.message.HasField("user")):
+            user, trusted = message.user, message.seq < selection.doubted_from_seq
+            if user.pinned or (
+                trusted and len(user.text) <= RULE_CHARACTERS and user.text != notes.CONTINUE
+            ):
                 rules.append(pb.Rule(text=user.text, pinned=user.pinned, in_recent=in_recent))
 
     short = [index for index, rule in enumerate(rules) if not rule.pinned]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tenure import v1 as pb
 from tenure.core.files import file_label
+from tenure.core.hosted import hosted_text
 from tenure.core.markup import labelled
 
 OUTPUT_CHARACTERS = 2000
@@ -29,10 +30,11 @@ def serialize(message: pb.Message) -> str:
 
 
 def _part(part: pb.Part) -> Iterator[str]:
+    """Reasoning is left out: Claude refuses a request that quotes any as text."""
     if part.text:
         yield labelled("Assistant", part.text)
-    elif part.reasoning:
-        yield labelled("Assistant reasoning", part.reasoning)
+    elif part.HasField("hosted_tool"):
+        yield labelled("Tool result", _cut(hosted_text(part)))
     elif part.HasField("tool"):
         call, result = part.tool, part.tool.result
         yield labelled("Assistant tool call", f"{call.name}({call.arguments})")

@@ -1,58 +1,57 @@
 """Anthropic's Messages."""
 
 import re
+from collections.abc import Iterator
 
 import orjson
 
 from tenure import v1 as pb
 from tenure.core.files import PDF
+from tenure.core.quirks import Quirk
 from tenure.llm.draft import Block, Draft, Kind
 from tenure.llm.errors import stream_error
 from tenure.llm.lowering import Assistant, Call, Entry, Hosted, Json, Media, Reasoning, Result, Text
 from tenure.llm.protocols import base
-from tenure.llm.protocols.base import count_of, described, media_of, text_of, user_text
+from tenure.llm.protocols.base import CACHED, count_of, media_of, text_of, user_text
 from tenure.llm.sse import parse_json
 
-CACHED = {"type": "ephemeral"}
 KINDS: dict[str, Kind] = {
     "text": "text",
     "thinking": "reasoning",
     "redacted_thinking": "reasoning",
     "tool_use": "call",
 }
-FINISHES = {
-    "max_tokens": pb.FINISH_LENGTH,
-    "model_context_window_exceeded": pb.FINISH_LENGTH,
-    "refusal": pb.FINISH_CONTENT_FILTER,
-    "pause_turn": pb.FINISH_PAUSED,
-}
+CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class Encoder(base.Encoder):
-    _last_role = ""
-
     def head(self, setup: pb.RequestSetup, system: str, session_id: str) -> tuple[Json, str]:
         request: Json = {
             "model": setup.model_id,
             "stream": True,
             "max_tokens": setup.max_output_tokens,
-            "tools": [described(tool, "input_schema") for tool in setup.tools],
+            "tools": [self._described(tool, "input_schema") for tool in setup.tools],
             "messages": [],
         }
         if system:  # A summary has none, and its request is never sent again.
-            # One mark ends what sessions share. The other, at the top, moves with the history.
-            request["system"] = [{"type": "text", "text": system, "cache_control": CACHED}]
-            request["cache_control"] = CACHED
-        if setup.reasoning_effort:
+            request["system"] = [{"type": "text", "text": system}]
+            if Quirk.NO_CACHE_HINTS not in self._quirks:
+                # One mark ends what sessions share. The other, at the top, moves with the history.
+                request["system"][0]["cache_control"] = request["cache_control"] = CACHED
+        effort, summary = self._reasoning_options(setup)
+        if effort or summary:
             request["thinking"] = {"type": "adaptive"}
-            request["output_config"] = {"effort": setup.reasoning_effort}
+        if summary:
+            request["thinking"]["display"] = "summarized"
+        if effort:
+            request["output_config"] = {"effort": effort}
         if setup.tools_disabled:
             request["tool_choice"] = {"type": "none"}
         return request, "messages"
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Assistant):
-            self._say("assistant", _content(entry))
+            self._say("assistant", self._content(entry))
         elif isinstance(entry, Result):
             result = {"tool_use_id": entry.call_id, "content": entry.text, "is_error": entry.failed}
             self._say("user", [{"type": "tool_result", **result}])
@@ -62,11 +61,17 @@ class Encoder(base.Encoder):
 
     def _say(self, role: str, content: list[Json]) -> None:
         """Roles alternate, and all of a turn's results must be in the one message after it."""
-        if role == self._last_role:
-            self._body[-2:] = b"," + orjson.dumps(content)[1:] + b"}"
+        if role == self._last.get("role"):
+            self._last["content"] += content
         else:
             self._append({"role": role, "content": content})
-        self._last_role = role
+
+    def _content(self, said: Assistant) -> list[Json]:
+        content = list(_blocks(said))
+        # Signed thinking must go back as it came. Otherwise, text after a call is refused.
+        if not (self._revision and any(block["type"].endswith("thinking") for block in content)):
+            content.sort(key=lambda block: block["type"] == "tool_use")
+        return content
 
 
 def _media(media: Media) -> Json:
@@ -74,25 +79,26 @@ def _media(media: Media) -> Json:
     return {"type": "document" if media.mime_type == PDF else "image", "source": source}
 
 
-def _content(said: Assistant) -> list[Json]:
+def _blocks(said: Assistant) -> Iterator[Json]:
     hosted = [block.metadata for block in said.blocks if isinstance(block, Hosted)]
     # A call that the provider never finished is refused once anything follows it.
-    paired = {block.get("id") for block in hosted} & {block.get("tool_use_id") for block in hosted}
-    content, calls = [], []
+    begun, ended = ({text_of(raw.get(key)) for raw in hosted} for key in ("id", "tool_use_id"))
+    paired = begun & ended - {""}
     for block in said.blocks:
         match block:
-            case Text(text):
-                content.append({"type": "text", "text": text})
+            case Hosted(raw) if text_of(raw.get("id", raw.get("tool_use_id"))) in paired:
+                yield raw
+            case Hosted() if paired:
+                continue
+            case Text(text) | Hosted(_, text) if text:
+                yield {"type": "text", "text": text}
             case Reasoning(text, {"signature": signature}, signature_holds=True):
-                content.append({"type": "thinking", "thinking": text, "signature": signature})
+                yield {"type": "thinking", "thinking": text, "signature": signature}
             case Reasoning(_, {"redacted": data}, signature_holds=True):
-                content.append({"type": "redacted_thinking", "data": data})
-            case Hosted(raw) if raw.get("id", raw.get("tool_use_id")) in paired - {None}:
-                content.append(raw)
+                yield {"type": "redacted_thinking", "data": data}
             case Call(call_id, name, arguments):
                 call = {"id": call_id, "name": name, "input": orjson.Fragment(arguments)}
-                calls.append({"type": "tool_use", **call})
-    return content + calls  # Text after a call is refused.
+                yield {"type": "tool_use", **call}
 
 
 class Decoder(base.Decoder):
@@ -107,6 +113,7 @@ class Decoder(base.Decoder):
                 self._delta(self._blocks[event["index"]], event["delta"])
             case "content_block_start":
                 self._blocks[event["index"]] = self._start(event["content_block"])
+                self.at_work = True
             case "content_block_stop":
                 block = self._blocks[event["index"]]
                 if block.kind == "hosted" and (written := "".join(block.arguments)):
@@ -117,7 +124,9 @@ class Decoder(base.Decoder):
             case "message_delta":
                 self._count(event.get("usage"))
                 if reason := event["delta"].get("stop_reason"):
-                    self._draft.finish = FINISHES.get(reason, pb.FINISH_STOP)
+                    details = event["delta"].get("stop_details") or {}
+                    why = (text_of(details.get(key)) for key in ("category", "explanation"))
+                    self._finish(reason, " - ".join(filter(None, why)))
             case "message_stop":
                 self.done = True
             case "error":
@@ -167,6 +176,4 @@ def _headers(key: str) -> dict[str, str]:
     return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
 
-PROTOCOL = base.Protocol(
-    "/messages", re.compile(r"[A-Za-z0-9_-]{1,64}"), Encoder, Decoder, _headers, default_output=8192
-)
+PROTOCOL = base.Protocol("/messages", lambda _: CALL_ID, Encoder, Decoder, _headers)

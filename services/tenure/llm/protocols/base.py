@@ -1,5 +1,6 @@
 """What the protocols have in common."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -10,16 +11,22 @@ import orjson
 from tenure import v1 as pb
 from tenure.core import notes
 from tenure.core.markup import escape, tagged
+from tenure.core.quirks import Quirk
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ModelError
+from tenure.llm.errors import ERROR_WIDTH, ModelError
+from tenure.llm.finishes import finish_of
 from tenure.llm.lowering import Entry, Json, Media, System, User
 from tenure.llm.sse import EventReader, parse_json
+
+CACHED = {"type": "ephemeral"}
+PLAIN_SCHEMA_DEPTH = 10
 
 
 class Encoder:
     """A body whose last member is the list of messages, so that it grows at its end."""
 
     def __init__(self, setup: pb.RequestSetup, system: str, session_id: str) -> None:
+        self._revision, self._quirks = setup.revision, set(setup.quirks)
         request, list_key = self.head(setup, system, session_id)
         extra = json.loads(setup.extra_body or "{}")
         # Tools that the provider runs itself come beside ours. Other fields override ours.
@@ -28,7 +35,14 @@ class Encoder:
             request["tools"] = ours + theirs
         first = request.pop(list_key)
         fields = {key: value for key, value in (request | extra).items() if key != list_key}
-        self._body = bytearray(orjson.dumps(fields | {list_key: first}).removesuffix(b"]}"))
+        # The last message stays open, since the next entry may have to join it. The bytes before
+        # it never change, so they are hashed only once.
+        self._closed = bytearray(orjson.dumps(fields | {list_key: []}).removesuffix(b"]}"))
+        self._closed_hash = hashlib.sha256(self._closed)
+        self._last: Json = {}
+        self._ending = b""
+        for item in first:
+            self._append(item)
 
     def head(self, setup: pb.RequestSetup, system: str, session_id: str) -> tuple[Json, str]:
         """The request without its history, and the key of the list that will hold that."""
@@ -38,11 +52,54 @@ class Encoder:
         raise NotImplementedError
 
     def body(self) -> bytes:
-        return b"".join((self._body, b"]}"))
+        self._ending = (orjson.dumps(self._last) if self._last else b"") + b"]}"
+        return b"".join((self._closed, self._ending))
+
+    def hash(self) -> bytes:
+        whole = self._closed_hash.copy()
+        whole.update(self._ending)
+        return whole.digest()
 
     def _append(self, item: Json) -> None:
-        self._body += b"" if self._body.endswith(b"[") else b","
-        self._body += orjson.dumps(item)
+        if self._last:
+            closed = orjson.dumps(self._last) + b","
+            self._closed += closed
+            self._closed_hash.update(closed)
+        self._last = item
+
+    def _described(self, tool: pb.ToolDefinition, schema_key: str) -> Json:
+        schema: object = orjson.Fragment(tool.parameters)
+        if Quirk.PLAIN_SCHEMAS in self._quirks:
+            schema = plain_schema(json.loads(tool.parameters))
+        return {"name": tool.name, "description": tool.description, schema_key: schema}
+
+    def _reasoning_options(self, setup: pb.RequestSetup) -> tuple[str, bool]:
+        """The effort to ask for, if any, and whether to ask for a summary of the thinking."""
+        if Quirk.NO_REASONING_OPTIONS in self._quirks:
+            return "", False
+        summary = setup.show_thinking and Quirk.NO_THINKING_SUMMARY not in self._quirks
+        return setup.reasoning_effort, summary
+
+
+def plain_schema(schema: object, depth: int = 0) -> Json:
+    """The part of a JSON Schema that every server takes. Of several types, the first stands."""
+    given = schema if isinstance(schema, dict) and depth < PLAIN_SCHEMA_DEPTH else {}
+    for choices in (given.get("anyOf"), given.get("oneOf")):
+        if isinstance(choices, list) and choices and isinstance(choices[0], dict):
+            given = choices[0] | given
+    kind = given.get("type", "object" if "properties" in given else "string")
+    plain: Json = {
+        "type": text_of(kind[0] if isinstance(kind, list) and kind else kind) or "string"
+    }
+    if description := text_of(given.get("description")):
+        plain["description"] = description
+    if plain["type"] == "array":
+        plain["items"] = plain_schema(given.get("items"), depth + 1)
+    if isinstance(properties := given.get("properties"), dict):
+        plain["properties"] = {name: plain_schema(s, depth + 1) for name, s in properties.items()}
+        if isinstance(required := given.get("required"), list):
+            plain["required"] = [name for name in properties if name in required]
+    return plain
 
 
 def user_text(entry: User | System) -> str:
@@ -58,11 +115,6 @@ def media_of(entry: User | System) -> Sequence[Media]:
     return entry.media if isinstance(entry, User) else ()
 
 
-def described(tool: pb.ToolDefinition, schema_key: str) -> Json:
-    schema = orjson.Fragment(tool.parameters)
-    return {"name": tool.name, "description": tool.description, schema_key: schema}
-
-
 class Decoder:
     """Fills a draft from a stream's bytes."""
 
@@ -70,6 +122,9 @@ class Decoder:
         self._draft = draft
         self._reader = EventReader()
         self.done = False
+        # The model has begun something that it may work on for long without a word, as when its
+        # thinking is hidden or a call's arguments are sent whole. Pings then show that it lives.
+        self.at_work = False
 
     def take(self, event: Json) -> bool:
         """Return whether the answer moved on. Pings do not count."""
@@ -92,9 +147,21 @@ class Decoder:
     def end(self) -> None:
         """Servers omit the finish reason or the last event. A stream with neither was cut."""
         self.feed(b"\n\n")
+        self._draft.settle(last=True)
         if not (self.done or self._draft.finish):
             raise ModelError("the stream ended before the answer did", transient=True)
         self._draft.finish = self._draft.finish or pb.FINISH_STOP
+
+    def _finish(self, reason: str, explanation: str = "") -> None:
+        if self._draft.finish != pb.FINISH_CONTENT_FILTER:  # `stop` follows OpenAI's refusals.
+            self._draft.finish = finish_of(reason)
+            self._draft.why_declined = f"{reason} {explanation}".strip()
+
+    def _take_refusal(self, piece: str) -> None:
+        """Of OpenAI's, which streams in place of the text."""
+        draft = self._draft
+        said = draft.why_declined if draft.finish == pb.FINISH_CONTENT_FILTER else ""
+        draft.finish, draft.why_declined = pb.FINISH_CONTENT_FILTER, (said + piece)[:ERROR_WIDTH]
 
 
 def text_of(value: object) -> str:
@@ -106,22 +173,31 @@ def count_of(table: Json | None, key: str) -> int:
 
 
 def openai_usage(usage: Json, sent: str, written: str) -> pb.Usage:
+    input_tokens, output_tokens = count_of(usage, sent), count_of(usage, written)
+    reasoning_tokens = count_of(usage.get(f"{written}_details"), "reasoning_tokens")
+    # xAI and Gemini leave reasoning out of the output. Their totals have it.
+    hidden = count_of(usage, "total_tokens") - input_tokens - output_tokens
+    if input_tokens and hidden > 0:
+        output_tokens, reasoning_tokens = output_tokens + hidden, reasoning_tokens or hidden
+    elif reasoning_tokens > output_tokens and "total_tokens" not in usage:
+        output_tokens += reasoning_tokens
+    cost = usage.get("cost")  # OpenRouter's, in dollars.
     return pb.Usage(
-        input_tokens=count_of(usage, sent),
-        output_tokens=count_of(usage, written),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cost_usd=cost if isinstance(cost, float) and 0 < cost < 1e6 else 0,
         cache_read_tokens=count_of(usage.get(f"{sent}_details"), "cached_tokens"),
         cache_write_tokens=count_of(usage.get(f"{sent}_details"), "cache_write_tokens"),
-        reasoning_tokens=count_of(usage.get(f"{written}_details"), "reasoning_tokens"),
+        reasoning_tokens=reasoning_tokens,
     )
 
 
 @dataclass(frozen=True)
 class Protocol:
     path: str
-    valid_call_id: re.Pattern[str]
+    valid_call_id: Callable[[pb.RequestSetup], re.Pattern[str]]
     encoder: type[Encoder]
     decoder: type[Decoder]
     headers: Callable[[str], dict[str, str]] = lambda key: (
         {"authorization": f"Bearer {key}"} if key else {}
     )
-    default_output: int = 0  # Where a request must name a limit.

@@ -3,46 +3,49 @@
 import re
 
 from tenure import v1 as pb
+from tenure.core import limits
 from tenure.core.files import PDF
+from tenure.core.quirks import Quirk
 from tenure.llm.draft import Block, Draft, Kind
 from tenure.llm.errors import stream_error
-from tenure.llm.lowering import Assistant, Call, Entry, Json, Media, Reasoning, Result, Text
+from tenure.llm.lowering import Assistant, Call, Entry, Hosted, Json, Media, Reasoning, Result, Text
 from tenure.llm.protocols import base
-from tenure.llm.protocols.base import described, media_of, openai_usage, text_of, user_text
+from tenure.llm.protocols.base import media_of, openai_usage, text_of, user_text
 
 KINDS: dict[str, Kind] = {"message": "text", "reasoning": "reasoning", "function_call": "call"}
-INCOMPLETE = {"content_filter": pb.FINISH_CONTENT_FILTER}
+CALL_ID = re.compile(r"[!-~]{1,64}")
+HOSTED_BYTES = 64 * limits.KIB  # An item that is larger, as with a generated image, keeps its name.
 
 
 class Encoder(base.Encoder):
     def head(self, setup: pb.RequestSetup, system: str, session_id: str) -> tuple[Json, str]:
-        functions = (described(tool, "parameters") for tool in setup.tools)
-        request: Json = {
-            "model": setup.model_id,
-            "stream": True,
-            "store": False,
-            "include": ["reasoning.encrypted_content"],
-            "prompt_cache_key": session_id[-64:],
-            "tools": [{"type": "function", "strict": False, **each} for each in functions],
-            "input": [],
-        }
-        if system:
+        request: Json = {"model": setup.model_id, "stream": True, "store": False}
+        if Quirk.NO_REASONING_OPTIONS not in self._quirks:
+            request["include"] = ["reasoning.encrypted_content"]
+        if Quirk.NO_CACHE_HINTS not in self._quirks:
+            request["prompt_cache_key"] = session_id[-64:]
+        functions = (self._described(tool, "parameters") for tool in setup.tools)
+        request["tools"] = [{"type": "function", "strict": False, **each} for each in functions]
+        request["input"] = []
+        # The newest models put `instructions` after the input, where no cache reaches it.
+        if system and self._revision and Quirk.NO_SYSTEM_ROLE not in self._quirks:
+            request["input"].append({"type": "message", "role": "system", "content": system})
+        elif system:
             request["instructions"] = system
         if setup.max_output_tokens:
             request["max_output_tokens"] = setup.max_output_tokens
-        if setup.reasoning_effort:
-            request["reasoning"] = {"effort": setup.reasoning_effort, "summary": "auto"}
+        effort, summary = self._reasoning_options(setup)
+        if effort:
+            request["reasoning"] = {"effort": effort}
+        if summary or (effort and not self._revision):
+            request.setdefault("reasoning", {})["summary"] = "auto"
         if setup.tools_disabled:
             request["tool_choice"] = "none"
         return request, "input"
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Assistant):
-            # Reasoning with nothing after it is refused. Hosted calls would need storage.
-            items = list(filter(None, map(_item, entry.blocks)))
-            while items[-1]["type"] == "reasoning":
-                items.pop()
-            for item in items:
+            for item in self._items(entry):
                 self._append(item)
         elif isinstance(entry, Result):
             self._append(
@@ -53,6 +56,26 @@ class Encoder(base.Encoder):
             content += map(_media, media_of(entry))
             self._append({"type": "message", "role": "user", "content": content})
 
+    def _items(self, said: Assistant) -> list[Json]:
+        """The provider pairs reasoning with the item after it by their ids. So an answer goes back
+        whole, with its reasoning and all its ids, or else with neither."""
+        blocks = [block for block in said.blocks if not isinstance(block, Hosted) or block.text]
+        if any(isinstance(block, Hosted) for block in blocks):  # They would need storage.
+            blocks = [block for block in blocks if not isinstance(block, Reasoning)]
+        items = [(item, block.metadata) for block in blocks if (item := _item(block))]
+        while items[-1][0]["type"] == "reasoning":  # With nothing after it, it is refused.
+            items.pop()
+        whole = any(item["type"] == "reasoning" and "id" in stored for item, stored in items)
+        for item, stored in items:
+            has_id = whole and "id" in stored
+            if has_id:
+                item["id"] = stored["id"]
+            if item["type"] == "message" and has_id:
+                item["status"], item["content"][0]["annotations"] = "completed", []
+            elif item["type"] == "message" and self._revision:
+                item["content"] = item["content"][0]["text"]
+        return [item for item, _ in items]
+
 
 def _media(media: Media) -> Json:
     if media.mime_type == PDF:
@@ -61,9 +84,8 @@ def _media(media: Media) -> Json:
 
 
 def _item(block: object) -> Json | None:
-    """Without the items' own ids, which the provider would look up or pair."""
     match block:
-        case Text(text, metadata):
+        case Text(text, metadata) | Hosted(metadata, text):
             content = [{"type": "output_text", "text": text}]
             phase = {"phase": metadata["phase"]} if "phase" in metadata else {}
             return {"type": "message", "role": "assistant", "content": content, **phase}
@@ -87,13 +109,17 @@ class Decoder(base.Decoder):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self._blocks: dict[object, Block] = {}
+        self._text_streams = False
 
     def take(self, event: Json) -> bool:
         draft = self._draft
         match event.get("type"):
-            case "response.output_text.delta" | "response.refusal.delta":
+            case "response.output_text.delta":
                 self._block(event, "text")
                 draft.text.pieces.append(text_of(event["delta"]))
+                self._text_streams = True
+            case "response.refusal.delta":
+                self._take_refusal(text_of(event["delta"]))
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" as kind:
                 block = self._block(event, "reasoning")
                 if kind == "response.reasoning_text.delta":
@@ -104,10 +130,9 @@ class Decoder(base.Decoder):
                 draft.weigh(event["delta"])
             case "response.output_item.added" | "response.output_item.done" as kind:
                 self._take_item(event, done=kind.endswith("done"))
-            case "response.completed" | "response.incomplete":
-                self._finish(event["response"])
-            case "response.failed":
-                raise stream_error(event["response"])
+                self.at_work = True
+            case "response.completed" | "response.incomplete" | "response.failed" as kind:
+                self._end(event["response"], kind.removeprefix("response."))
             case "error":
                 raise stream_error(event)
             case kind:  # A hosted tool's progress counts; a keep-alive does not.
@@ -135,19 +160,24 @@ class Decoder(base.Decoder):
                 self._draft.weigh(item.get("arguments"))
             if item.get("arguments"):
                 block.arguments = [text_of(item["arguments"])]
-            block.metadata |= {
-                key: item[key] for key in ("phase", "encrypted_content") if item.get(key)
-            }
+            if block.kind == "hosted":
+                block.metadata = item if len(str(item)) <= HOSTED_BYTES else {}
+            elif block.kind == "text" and not self._text_streams:  # Some servers send it whole.
+                texts = (text_of(part.get("text")) for part in item.get("content") or ())
+                self._draft.text.pieces += filter(None, texts)
+            kept = ("id", "phase", "encrypted_content")
+            block.metadata |= {key: item[key] for key in kept if item.get(key)}
             self._draft.weigh(block.provider_id, block.name, block.metadata)
 
-    def _finish(self, response: Json) -> None:
+    def _end(self, response: Json, status: str) -> None:
+        usage = response.get("usage") or {}
+        self._draft.usage = openai_usage(usage, "input_tokens", "output_tokens")
+        status = response.get("status") or status
+        if status == "failed" or response.get("error"):
+            raise stream_error({"error": response.get("error")})
+        details = response.get("incomplete_details") or {}
+        self._finish(details.get("reason", "length") if status == "incomplete" else status)
         self.done = True
-        self._draft.usage = openai_usage(
-            response.get("usage") or {}, "input_tokens", "output_tokens"
-        )
-        if response.get("status") == "incomplete":
-            reason = (response.get("incomplete_details") or {}).get("reason", "")
-            self._draft.finish = INCOMPLETE.get(reason, pb.FINISH_LENGTH)
 
 
-PROTOCOL = base.Protocol("/responses", re.compile(r"[!-~]{1,64}"), Encoder, Decoder)
+PROTOCOL = base.Protocol("/responses", lambda _: CALL_ID, Encoder, Decoder)

@@ -1,0 +1,85 @@
+"""What a session does after a request has failed: which change to try, and after how long."""
+
+from collections import defaultdict
+from copy import copy
+from functools import cached_property
+
+from tenure import v1 as pb
+from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
+from tenure.core.compaction.meter import Meter
+from tenure.core.history import History
+from tenure.llm.diagnosis import Change, diagnose
+from tenure.llm.errors import Declined, ModelError, Overflow, Rejected, retry_delay_s
+from tenure.llm.request import RequestBuilder, with_remedies
+from tenure.llm.tokens import count_tokens
+from tenure.runner.agent import Setup
+from tenure.runner.tools.offer import BUILT_IN
+
+# With less than this since the last checkpoint, a compaction is not worth a guess.
+WORTH_COMPACTING_BYTES = 4096
+WAY_OUT = "if it is the history that is refused, `tenure compact` takes that out"
+
+
+class FailedRequest:
+    """Holds the history as the request had it, so that `ending` can run in a thread."""
+
+    def __init__(self, error: ModelError, setup: Setup, history: History, attempt: int) -> None:
+        self._error, self._setup, self._attempt = error, setup, attempt
+        self._history = copy(history)
+        self._history.messages = list(history.messages)
+        self._model = setup.model
+
+    def ending(self) -> tuple[pb.AnswerEnded, float | None]:
+        """What to record of the failure, and the seconds until the next attempt, if any."""
+        error, history, name = self._error, self._history, self._model.name
+        ended = pb.AnswerEnded(error=error.failure(self._model, pb.ERROR_REASON_MODEL_ERROR))
+        request, tried = self._setup.request, history.remedies.tried_on(name)
+        optional = {tool.name for tool in self._setup.usual.tools} - BUILT_IN.keys()
+        if change := diagnose(error, name, request, tried, self._makes_a_difference, optional):
+            ended.remedy.CopyFrom(change.remedy)
+            ended.media_refused = change.drops_media
+            ended.reasoning_refused = change.drops_signatures
+            ended.error.message += f"; trying again {change.remedy.description}"
+            return ended, 0
+        if isinstance(error, Overflow) and history.overflows < MAX_OVERFLOWS:
+            budget = self._setup.counted_budget()
+            refused_tokens = Meter(count_tokens).estimate(history, name, budget)
+            ended.learnt_context = learn_context(budget, error.stated_window, refused_tokens)
+            return ended, 0  # A compaction comes first.
+        # Attempts that changed the request do not use up the patience for an outage.
+        attempt = max(self._attempt - len(tried) - history.overflows, 1)
+        if error.transient and attempt < self._model.provider.max_attempts:
+            return ended, retry_delay_s(error, attempt)
+        if isinstance(error, Declined | Overflow) or type(error) is Rejected:
+            ended.error.message += f"; {WAY_OUT}"
+        return ended, None
+
+    def _makes_a_difference(self, change: Change) -> bool:
+        if change.remedy.compact:
+            said = (m for m in self._history.messages if not m.HasField("compaction"))
+            weighed = (m for m in said if not m.assistant.HasField("error"))
+            return sum(message.ByteSize() for message in weighed) > WORTH_COMPACTING_BYTES
+        return self._hash_with(change) != self._hash_as_sent
+
+    @cached_property
+    def _hash_as_sent(self) -> bytes:
+        return self._hash_with(None)
+
+    def _hash_with(self, change: Change | None) -> bytes:
+        """Of the request with that change. Files are left empty: only whether they go matters."""
+        history, name = self._history, self._model.name
+        remedies = history.remedies.with_tried(*([change.remedy] if change else []))
+        turn_seq = history.last_answer.seq
+        builder = RequestBuilder(
+            name,
+            with_remedies(self._setup.usual, self._model, remedies.in_force(name)),
+            session_id="",
+            signed_from_seq=turn_seq
+            if change and change.drops_signatures
+            else history.signed_from_seq,
+            media_from_seq=turn_seq
+            if change and change.drops_media
+            else history.media_from_seq.get(name, 0),
+        )
+        builder.body(history.messages, len(history.messages), defaultdict(bytes))
+        return builder.hash()
