@@ -22,7 +22,9 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(tenure, model):
     model.script("plain", Reply("Trying.", calls=[Call("bash", command="exit 4")]), "No luck.")
     done = tenure("run", "-", "--session", "plain", "--yes", input="\ufefffrom stdin")
     assert done.stdout == "Trying.\nNo luck.\n"
-    assert done.stderr == "→ bash exit 4\n  The command exited with status 4.\n"
+    *told, cost = done.stderr.splitlines()
+    assert told == ["→ bash exit 4", "  The command exited with status 4."]
+    assert re.fullmatch(r"tokens: \d+ in \(0 cached\), \d+ out; cost: no known price", cost)
     assert model.requests[0].texts("user") == ["from stdin"]
 
 
@@ -44,7 +46,7 @@ def test_a_terminal_asks_and_shows_control_characters_as_text(tenure, model, dir
     with tenure.in_terminal("run", "go", "--session", "tty") as terminal:
         shown = terminal.expect("Allow it?")
         assert "\\x1b[2J" in shown
-        assert "+ new line" in shown
+        assert "+new line" in shown
         terminal.type("y")
         assert "rm f #\\rls" in terminal.expect("Allow it?")
         terminal.type("keep it")
@@ -192,6 +194,6 @@ def test_a_terminal_shows_what_a_subagent_would_write(tenure, model):
     model.script("boss", Reply(calls=[Call("task", agent="default", prompt="write")]), "bye")
     model.script(None, write, write, "written")
     with tenure.in_terminal("run", "go", "--session", "boss") as terminal:
-        assert "+ new line" in terminal.expect("Allow it?")
+        assert "+new line" in terminal.expect("Allow it?")
         terminal.type("a")
         assert "Allow it?" not in terminal.expect("bye")

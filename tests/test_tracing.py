@@ -142,7 +142,8 @@ async def test_a_collector_that_never_answers_holds_up_no_session_and_no_exit(
         cluster = new_cluster(environment=environment)
         model.script("s", *[Reply(calls=[Call("glob", pattern="x")])] * 20, "done")
         done = shell_of(cluster, directory, **environment)("run", "go", "--session", "s")
-        assert (done.stdout, set(done.stderr.splitlines())) == ("done\n", {"→ glob x"})
+        *told, cost = done.stderr.splitlines()
+        assert (done.stdout, set(told), cost[:7]) == ("done\n", {"→ glob x"}, "tokens:")
         await cluster.runners[0].terminate()
     assert (KEY in cluster.logs(), "name=value" in cluster.logs()) == (False, True)
 

@@ -2,17 +2,22 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import sys
+import termios
 from contextlib import aclosing
 
 from tenure import v1 as pb
+from tenure.cli.approvals import is_gone, show_approval
 from tenure.cli.common import FAILED
 from tenure.cli.terminal import say
 from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
 from tenure.concurrency import first_of
 from tenure.core.summary import ACTIVE
+
+GONE_WAIT_S = 5
 
 
 class Conversation:
@@ -50,6 +55,7 @@ class Conversation:
                 continue
             if not session.approvals:
                 return
+            self._transcript.know_approval(session.approvals[0])
             if self._approve_all:  # An earlier input, without --yes, has left it waiting.
                 await self._answer(session.approvals[0], "y")
             elif sys.stdin.isatty() and sys.stderr.isatty():
@@ -58,22 +64,22 @@ class Conversation:
                 return
 
     async def _ask(self, approval: pb.Approval) -> None:
-        await self._look_up_call(approval)
-        self._transcript.show_approval(approval)
+        self._transcript.end_line()
+        try:
+            height = await show_approval(self._client, self._session.id, approval)
+        except TenureError as error:
+            if is_gone(error):  # It was answered elsewhere, and word of that is on its way.
+                await asyncio.sleep(GONE_WAIT_S)
+            raise
+        if height >= shutil.get_terminal_size().lines:
+            say(f"That is {height} lines: scroll up to see the start.", "yellow")
+        # Whatever was typed before now cannot be an answer to this question.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
         line = "\n"
         while line and not line.strip():
             say("Allow it? [y]es, [a]lways, [n]o, or say why not: ", "yellow", end="")
             line = await _read_line()
         await self._answer(approval, line.strip())
-
-    async def _look_up_call(self, approval: pb.Approval) -> None:
-        """What a subagent would write is in its own log, and the person must see it."""
-        while child_id := approval.child_id:
-            below = (await self._client.get_session(child_id)).approvals
-            approval = next((each for each in below if each.id == approval.id), pb.Approval())
-            if not approval.child_id:
-                for message in (await self._client.context(child_id)).messages[-2:]:
-                    self._transcript.know_calls(message.assistant.parts)
 
     async def _answer(self, approval: pb.Approval, answer: str) -> None:
         try:
@@ -91,6 +97,10 @@ class Conversation:
             async for update in updates:
                 if update.event.HasField("status_changed"):
                     return
+                if update.HasField("event"):  # A subagent's approval can close with no new status.
+                    now = await self._client.get_session(session.id)
+                    if session.approvals[0] not in now.approvals:
+                        return
 
 
 async def _read_line() -> str:

@@ -14,10 +14,11 @@ from tenure.cli.common import (
     FOLLOW_PATIENCE_S,
     exit_code,
     json_option,
-    report,
+    report_with_diffs,
     with_client,
 )
 from tenure.cli.conversation import Conversation
+from tenure.cli.describe import describe_cost, describe_tokens
 from tenure.cli.terminal import out, out_json, say
 from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
@@ -115,9 +116,8 @@ async def _run(
     if environment is not None:
         environments.save(session, environment)
     client.patience_s = FOLLOW_PATIENCE_S
-    conversation = Conversation(
-        client, Transcript(as_json=options.as_json), approve_all=options.yes
-    )
+    transcript = Transcript(as_json=options.as_json)
+    conversation = Conversation(client, transcript, approve_all=options.yes)
     conversation.catch_ctrl_c()
     receipt = await client.prompt(
         session.id,
@@ -138,7 +138,9 @@ async def _run(
         say(f"session {session.id}")
     session = await conversation.attend(receipt)
     if session.status != pb.STATUS_IDLE:
-        report(session)
+        await report_with_diffs(client, session)
+    if (used := transcript.usage).input_tokens or used.output_tokens:
+        say(f"tokens: {describe_tokens(used)}; cost: {describe_cost(used)}")
     return exit_code(session)
 
 

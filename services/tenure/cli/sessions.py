@@ -1,22 +1,25 @@
 """Commands that act on a session."""
 
 import os
+from collections.abc import Sequence
 from contextlib import aclosing
 
 import click
 
 from tenure import environments
 from tenure import v1 as pb
+from tenure.cli.approvals import show_past_approval
 from tenure.cli.common import (
     FAILED,
     FOLLOW_PATIENCE_S,
     exit_code,
     json_option,
     report,
+    report_with_diffs,
     session_argument,
     with_client,
 )
-from tenure.cli.terminal import out_json, say
+from tenure.cli.terminal import exact, out_json, say
 from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
 
@@ -29,7 +32,7 @@ async def wait(client: Client, session_id: str, as_json: bool) -> int:
     """Wait until a session is no longer busy. Exits as `run` does."""
     await client.get_session(session_id)
     client.patience_s = FOLLOW_PATIENCE_S
-    report(session := await client.wait(session_id), as_json)
+    await report_with_diffs(client, session := await client.wait(session_id), as_json)
     return exit_code(session)
 
 
@@ -51,6 +54,15 @@ async def watch(client: Client, session_id: str, after: int, as_json: bool) -> N
     transcript = Transcript(as_json=as_json, whole=True)
     async for update in client.watch(session_id, after):
         transcript.show(update)
+        for approval in () if as_json else _approvals_in(update.event):
+            transcript.end_line()
+            await show_past_approval(client, session_id, approval)
+
+
+def _approvals_in(event: pb.Event) -> Sequence[pb.Approval]:
+    if event.HasField("approval_requested"):
+        return [event.approval_requested.approval]
+    return event.child_changed.approvals
 
 
 @click.command()
@@ -139,7 +151,7 @@ async def _oldest_approval(client: Client, session_id: str) -> str:
     if not approvals:
         message = f"session {session_id} has no open approval"
         raise TenureError(pb.ERROR_REASON_APPROVAL_NOT_OPEN, message)
-    say(f"{approvals[0].tool}: {approvals[0].subject}")
+    say(f"{approvals[0].tool}: {exact(approvals[0].subject)}")
     return approvals[0].id
 
 

@@ -4,11 +4,13 @@ import sys
 from collections.abc import Iterable
 
 from tenure import v1 as pb
-from tenure.cli.describe import WIDTH, arguments_of, describe_call, describe_status
+from tenure.cli.describe import WIDTH, describe_call, describe_status
 from tenure.cli.terminal import out, out_json, say
 from tenure.core.text import one_line
+from tenure.core.usage import count_events
 
-PREVIEW_LINES = 40
+OUTPUT_LINES = 10  # Of the end of a command's output,
+OUTPUT_WIDTH = 200  # and of each of them.
 CUT_SHORT = {
     pb.FINISH_LENGTH: "the answer reached its length limit",
     pb.FINISH_CONTENT_FILTER: "the provider's content filter ended the answer",
@@ -20,7 +22,8 @@ class Transcript:
     def __init__(self, *, as_json: bool = False, whole: bool = False) -> None:
         """With `whole`, also the prompts and the statuses, for someone who did not cause them."""
         self._as_json, self._whole = as_json, whole
-        self._calls: dict[str, pb.ToolCall] = {}
+        self.usage = pb.Usage()  # Of the events that it has shown.
+        self._commands: dict[str, str] = {}  # By the ids of the turn's `bash` calls.
         self._omissions_shown: set[str] = set()
         self._text_open = self._reasoning_open = False  # A line is not yet ended.
 
@@ -31,28 +34,19 @@ class Transcript:
             self._show_delta(update.delta)
 
     def note(self, text: str, colour: str | None = None) -> None:
+        self.end_line()
+        say(text, colour)
+
+    def end_line(self) -> None:
+        """Have what is said next begin on a line of its own."""
         self._end_reasoning()
         if self._text_open and sys.stdout.isatty():
             self._end_text()
-        say(text, colour)
 
-    def know_calls(self, parts: Iterable[pb.Part]) -> None:
-        self._calls |= {part.tool.id: part.tool for part in parts if part.HasField("tool")}
-
-    def show_approval(self, approval: pb.Approval) -> None:
-        """The subject is never shortened: it is what consent is given to."""
-        self.note(f"{approval.tool} needs approval: {approval.subject}", "yellow")
-        arguments = arguments_of(self._calls[approval.id]) if approval.id in self._calls else {}
-        for key, sign, colour in [
-            ("old", "-", "red"),
-            ("new", "+", "green"),
-            ("content", "+", "green"),
-        ]:
-            lines = arguments.get(key, "").splitlines()
-            for line in lines[:PREVIEW_LINES]:
-                say(f"  {sign} {line}", colour)
-            if len(lines) > PREVIEW_LINES:
-                say(f"  {sign} … and {len(lines) - PREVIEW_LINES} more lines", colour)
+    def know_approval(self, approval: pb.Approval) -> None:
+        """Its call may be from before this transcript began."""
+        if approval.tool == "bash" and not approval.child_id:
+            self._commands.setdefault(approval.id, one_line(f"bash {approval.subject}", WIDTH))
 
     def _show_delta(self, delta: pb.Delta) -> None:
         if delta.reasoning and sys.stderr.isatty():
@@ -64,9 +58,7 @@ class Transcript:
             self._text_open = not delta.text.endswith("\n")
 
     def _show_event(self, event: pb.Event) -> None:
-        if event.HasField("answer_ended"):
-            self._calls.clear()
-            self.know_calls(event.answer_ended.parts)
+        count_events(self.usage, [event])
         if self._as_json:
             out_json(event)
             return
@@ -78,15 +70,11 @@ class Transcript:
                 self._end_text()
                 if notice := CUT_SHORT.get(event.answer_ended.finish):
                     self.note(notice, "yellow")
-                for call in self._calls.values():
-                    self.note(f"→ {describe_call(call)}", "cyan")
-            case "tool_ended" if event.tool_ended.result.error:
-                self.note(f"  {one_line(event.tool_ended.result.error, WIDTH)}")
+                self._show_calls(event.answer_ended.parts)
+            case "tool_ended":
+                self._show_result(event.tool_ended)
             case "tool_delegated" if event.tool_delegated.call.child_id:
                 self.note(f"  subagent {event.tool_delegated.call.child_id}")
-            case "child_changed" if self._whole:
-                for approval in event.child_changed.approvals:
-                    self.show_approval(approval)
             case "session_moved":
                 where = event.session_moved.workspace
                 self.note(f"moved to {where}; `tenure sync start` keeps a copy here up to date")
@@ -96,10 +84,26 @@ class Transcript:
                 self.note(f"compaction failed: {event.compaction_failed.error.message}")
             case "input_admitted" if self._whole:
                 self.note(f"> {event.input_admitted.input.text}", "green")
-            case "approval_requested" if self._whole:
-                self.show_approval(event.approval_requested.approval)
             case "status_changed" if self._is_news(event.status_changed):
                 self.note(describe_status(event.status_changed))
+
+    def _show_calls(self, parts: Iterable[pb.Part]) -> None:
+        calls = [part.tool for part in parts if part.HasField("tool")]
+        self._commands = {call.id: describe_call(call) for call in calls if call.name == "bash"}
+        for call in calls:
+            self.note(f"→ {describe_call(call)}", "cyan")
+
+    def _show_result(self, ended: pb.ToolEnded) -> None:
+        if ended.call_id in self._commands and (output := ended.result.output.rstrip()):
+            if len(self._commands) > 1:  # They end in any order.
+                self.note(f"← {self._commands[ended.call_id]}", "cyan")
+            lines = output.rsplit("\n", OUTPUT_LINES)
+            if len(lines) > OUTPUT_LINES:
+                lines[0] = "…"
+            for line in lines:
+                self.note(f"  │ {line[:OUTPUT_WIDTH]}{'…' * (len(line) > OUTPUT_WIDTH)}")
+        if ended.result.error:
+            self.note(f"  {one_line(ended.result.error, WIDTH)}")
 
     def _show_omissions(self, omissions: Iterable[pb.Omission]) -> None:
         for text in (f"left out {each.subject}: {each.reason}" for each in omissions):

@@ -31,6 +31,7 @@ class Intent:
     refusal: str = ""  # Why it cannot run at all.
     whole_tool: bool = False  # Consent for good is to the tool, as its subjects never recur.
     performer: Performer = Performer.RUNNER
+    has_diff: bool = False  # The runner adds one to its approval.
 
 
 @dataclass(slots=True)
@@ -58,7 +59,7 @@ def schedule(
     events: list[pb.Event] = []
     starting: list[pb.ToolCall] = []
     taken_files: set[str] = set()
-    children = len(session.children)
+    children, diffs = len(session.children), 0
     share = _share(session, history, situation)
     for call in history.open_calls.values():
         if len(situation.running) + len(starting) >= limits.PARALLEL_CALLS:
@@ -71,6 +72,11 @@ def schedule(
             continue
 
         if (obstacle := _obstacle(call, intent, history)) is not None:
+            if intent.has_diff and any(event.HasField("approval_requested") for event in obstacle):
+                if in_line:  # Its diff depends on what the calls before it do to the file.
+                    continue
+                if (diffs := diffs + 1) > limits.PARALLEL_CALLS:  # The next commit has the rest.
+                    break
             events += obstacle
         elif intent.performer is Performer.CLIENT:
             events.append(_delegated(call, None))
@@ -104,12 +110,28 @@ def _obstacle(call: pb.ToolCall, intent: Intent, history: History) -> list[pb.Ev
         return None
     if consent and consent.answer is None:
         return []
-    # Consent holds for what the person saw: if a link has moved since, ask again.
-    if history.auto_approve or not intent.needs_consent or (consent and consent.asked == approval):
+    if history.auto_approve or not intent.needs_consent:
+        return None
+    if consent and _is_as_asked(consent.asked, approval, intent):
         return None
     if approval.ByteSize() > limits.APPROVAL_BYTES:
         return [call_failed(call, TOO_LONG_TO_APPROVE)]
     return [pb.Event(approval_requested=pb.ApprovalRequested(approval=approval))]
+
+
+def _is_as_asked(asked: pb.Approval, now: pb.Approval, intent: Intent) -> bool:
+    """Consent holds for what the person saw: if a link has moved since, ask again.
+
+    The diff is compared later, just before the file is written.
+    """
+    same = (asked.tool, asked.subject, asked.whole_tool) == (now.tool, now.subject, now.whole_tool)
+    return same and asked.HasField("diff") == intent.has_diff
+
+
+def approved_diff(history: History, call: pb.ToolCall) -> str:
+    """The hash of the diff that a person saw and approved. Empty if there was none."""
+    consent = history.consents.get(call.id)
+    return consent.asked.diff.hash if consent and consent.answer else ""
 
 
 def _share(session: pb.Session, history: History, situation: Situation) -> pb.SessionBudget | None:

@@ -57,6 +57,8 @@ def stored_by(event: pb.Event) -> Iterator[str]:
             yield event.turn_started.setup_hash.hex()
         case "input_admitted":
             yield from (file.content.hash for file in event.input_admitted.input.files)
+        case "approval_requested" if event.approval_requested.approval.HasField("diff"):
+            yield event.approval_requested.approval.diff.hash
         case "tool_ended":
             ended = event.tool_ended
             yield from (file.content.hash for file in ended.result.files)

@@ -10,7 +10,7 @@ from functools import partial
 from tenure import v1 as pb
 from tenure.concurrency import Bell
 from tenure.core import notes, plan
-from tenure.core.calls import Situation
+from tenure.core.calls import Situation, approved_diff
 from tenure.core.epochs import prepare_context
 from tenure.core.errors import TenureError
 from tenure.core.phases import Phase
@@ -227,11 +227,13 @@ class Execution:
         window = 0
         with suppress(TenureError):  # A user's command needs no model.
             window = kit.agent.setup(session, history).budget.context
-        if work.events and not await self._commit(work.events, work.phase, work.traceparent):
+        diffs = await kit.tools.add_diffs(work.events)
+        if work.events and not await self._commit(work.events, work.phase, work.traceparent, diffs):
             return
         for call in work.calls:
             parent = self._spans.current_turn(session, history)
-            self._workers.call(call, partial(kit.tools.run, call, output_budget(window), parent))
+            run = partial(kit.tools.run, call, approved_diff(history, call))
+            self._workers.call(call, partial(run, output_budget(window), parent))
 
     async def _wait(self, wait: plan.Wait) -> None:
         if wait.phase == pb.PHASE_CANCELLING:

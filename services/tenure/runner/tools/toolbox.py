@@ -14,6 +14,7 @@ from tenure import v1 as pb
 from tenure.core import limits, notes
 from tenure.core.call_repair import repair_arguments, repair_name
 from tenure.core.calls import Intent, Performer
+from tenure.core.files import content_of
 from tenure.core.permissions import Permissions, Verdict, is_within
 from tenure.core.text import one_line, shorten, well_formed
 from tenure.llm.lowering import is_json_object
@@ -29,7 +30,10 @@ from tenure.runner.tools.base import (
     ToolError,
 )
 from tenure.runner.tools.environment import CommandEnvironment
+from tenure.runner.tools.files import Edit, Write
 from tenure.runner.tools.offer import BUILT_IN, Offer, Task
+from tenure.runner.tools.pools import SCANS
+from tenure.runner.tools.previews import CHANGED_SINCE, preview
 from tenure.runner.tools.revert import Revert
 from tenure.runner.tools.shell import Bash
 from tenure.runner.tools.snapshots import Snapshots
@@ -43,6 +47,7 @@ class _Prepared:
     intent: Intent
     run: Callable[[Scope], Awaitable[str]] | None = None
     paths: Sequence[str] = ()  # Where it may work, as far as its arguments show.
+    preview: Callable[[], bytes] | None = None  # Makes the diff for its approval.
 
 
 class Toolbox:
@@ -78,8 +83,18 @@ class Toolbox:
     def forget_calls(self) -> None:
         self._prepared.clear()
 
+    async def add_diffs(self, events: Sequence[pb.Event]) -> list[bytes]:
+        """Complete the approvals that these events ask for, and return what is to be stored."""
+        diffs = []
+        for event in events:
+            approval = event.approval_requested.approval
+            if approval.id and self._prepared[approval.id].preview:
+                diffs.append(diff := await self._diff(self._prepared[approval.id]))
+                approval.diff.CopyFrom(content_of(diff))
+        return diffs
+
     async def run(
-        self, call: pb.ToolCall, output_bytes: int, parent: Context, stop: Stop
+        self, call: pb.ToolCall, approved_diff: str, output_bytes: int, parent: Context, stop: Stop
     ) -> Outcome:
         prepared = self._prepared[call.id]
         assert prepared.run is not None
@@ -95,6 +110,8 @@ class Toolbox:
         )
         span = spans.start_tool(parent, call)
         try:
+            if approved_diff and content_of(await self._diff(prepared)).hash != approved_diff:
+                raise ToolError(CHANGED_SINCE)
             stop.check()
             output, error = await prepared.run(scope), ""
         except ToolError as failure:
@@ -113,6 +130,10 @@ class Toolbox:
             folders = await scope.in_thread(find, prepared.paths, self._permissions.hides)
             effects.ended.instruction_folders.extend(folders)
         return effects.ended, [*effects.contents, whole] if whole else effects.contents
+
+    async def _diff(self, prepared: _Prepared) -> bytes:
+        assert prepared.preview is not None
+        return await SCANS.run(self._library.session.id, prepared.preview)
 
     def _errand(self, call: pb.ToolCall) -> _Prepared:
         if call.name == Revert.tool_name:
@@ -136,6 +157,10 @@ class Toolbox:
 
     def _built_in(self, tool: Tool) -> _Prepared:
         judge = partial(self._permissions.judge, tool.tool_name, default=Verdict.ALLOW)
+        if isinstance(tool, Write | Edit):
+            intent = replace(self._judge_path(tool), has_diff=True)
+            diff = partial(preview, tool, intent.subject, self._permissions)
+            return _Prepared(intent, tool.run, [intent.subject], diff)
         if isinstance(tool, PathTool):
             intent = self._judge_path(tool)
             return _Prepared(intent, tool.run, [intent.subject])
