@@ -202,7 +202,7 @@ class Execution:
             files = await self._journal.stored(wanted) if wanted else {}
             body = builder.body(messages, len(messages) - 1, files)
             streaming = turn.stream(self._runtime.providers, body, builder.hash(), parent)
-            self._workers.stream(turn, streaming)
+            self._workers.stream(turn, streaming, kit.tools)
             if ask.attempt == 1:
                 metrics.turn_overhead.record(time.monotonic() - self._workers.idle_since)
             self._compactor.turn_started(turn.started.seq, history, setup, parent)

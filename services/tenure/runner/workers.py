@@ -13,7 +13,7 @@ from tenure.core.calls import call_failed
 from tenure.hosting.telemetry import stamp
 from tenure.llm.draft import CUT_CALL, cut_call
 from tenure.runner.tools.base import Stop
-from tenure.runner.tools.toolbox import Outcome
+from tenure.runner.tools.toolbox import Outcome, Toolbox
 from tenure.runner.turn import Turn
 from tenure.store.journal import Journal, LeaseLost
 
@@ -45,8 +45,8 @@ class Workers:
         self.commit_by = 0.0  # When what is recorded must be durable.
         self.idle_since = time.monotonic()
 
-    def stream(self, turn: Turn, work: Coroutine[None, None, None]) -> None:
-        self._start(turn.id, work, partial(self._record_answer, turn))
+    def stream(self, turn: Turn, work: Coroutine[None, None, None], tools: Toolbox) -> None:
+        self._start(turn.id, work, partial(self._record_answer, turn, tools))
 
     def call(
         self, call: pb.ToolCall, run: Callable[[Stop], Coroutine[None, None, Outcome]]
@@ -99,8 +99,11 @@ class Workers:
         self.idle_since = time.monotonic()
         self._bell.ring()
 
-    def _record_answer(self, turn: Turn, stream: asyncio.Task[None]) -> None:
+    def _record_answer(self, turn: Turn, tools: Toolbox, stream: asyncio.Task[None]) -> None:
         ended = turn.ending(stream, interrupted=self._stop.reason == notes.INTERRUPTED)
+        for part in ended.parts:
+            if part.HasField("tool"):
+                tools.repair(part.tool)
         self._record(pb.Event(answer_ended=ended))
         if call := cut_call(ended):
             self._record(call_failed(call, CUT_CALL))

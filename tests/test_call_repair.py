@@ -1,0 +1,145 @@
+"""Calls that are slightly wrong: which are taken, and that everyone sees them as they run."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tenure import v1 as pb
+from tenure.core.call_repair import repair_arguments, repair_name
+from tenure.runner.tools.offer import BUILT_IN, BUILT_IN_SCHEMAS
+from tenure.testing import Call, Reply
+
+ORDER = {
+    "type": "object",
+    "properties": {
+        "order_id": {"type": "string"},
+        "path": {"type": "string"},
+        "speed": {"type": "string", "enum": ["slow", "fast"]},
+        "code": {"type": ["string", "integer"]},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "items": {"type": "array", "items": {"$ref": "#/$defs/Item"}},
+    },
+    "required": ["order_id"],
+    "$defs": {"Item": {"type": "object", "properties": {"count": {"type": "integer"}}}},
+}
+SCHEMAS = BUILT_IN_SCHEMAS | {"order": ORDER, "open": ORDER | {"additionalProperties": True}}
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("Read", "read"),
+        (" functions.grep", "grep"),
+        ("bash<|channel|>commentary", "bash"),
+        ("WriteFile", "write"),
+        ("mcp__tickets__getIssue", "tickets__get_issue"),
+        ("shell", "shell"),
+        ("Shell", "shell"),
+        ("apply_patch", "apply_patch"),
+        ("a-b", "a-b"),
+    ],
+)
+def test_a_name_is_taken_if_it_can_mean_only_one_tool(written, meant):
+    assert repair_name(written, [*BUILT_IN, "tickets__get_issue", "shell", "a_b", "ab"]) == meant
+
+
+@pytest.mark.parametrize(
+    ("tool", "written", "meant"),
+    [
+        ("read", {"filePath": "f", "Limit": "5", "offset": ""}, {"path": "f", "limit": 5}),
+        ("read", {"path": "f", "file_path": "f", "encoding": None}, {"path": "f"}),
+        ("read", '{"path": "f"}', {"path": "f"}),
+        ("read", [{"arguments": '{"path": "f", "limit": 2.0}'}], {"path": "f", "limit": 2}),
+        ("write", {"file": "f", "content": 42}, {"path": "f", "content": "42"}),
+        (
+            "edit",
+            {"path": "f", "old_str": "1", "newString": "", "replace_all": "False"},
+            {"path": "f", "old": "1", "new": "", "all": False},
+        ),
+        ("bash", {"cmd": "ls", "description": "Lists"}, {"command": "ls"}),
+        ("bash", {"command": "ls", "timeout": "30"}, {"command": "ls", "timeout_s": 30}),
+        ("bash", {"command": "ls", "timeout": 120_000}, {"command": "ls", "timeout_s": 120.0}),
+        ("glob", {"glob": "*.py"}, {"pattern": "*.py"}),
+        (
+            "grep",
+            {"pattern": "x", "glob": "*.py", "-i": True},
+            {"pattern": "x", "include": "*.py", "ignore_case": True},
+        ),
+        (
+            "order",
+            {"orderId": 7, "speed": "FAST", "path": None, "items": '[{"Count": "2"}]'},
+            {"order_id": "7", "speed": "fast", "items": [{"count": 2}]},
+        ),
+    ],
+)
+def test_what_the_schema_makes_plain_is_taken(tool, written, meant):
+    assert repair_arguments(json.dumps(written), SCHEMAS[tool]) == json.dumps(meant)
+
+
+def test_raw_line_feeds_in_a_string_are_taken():
+    repaired = repair_arguments('{"command": "a\nb"}', SCHEMAS["bash"])
+    assert json.loads(repaired) == {"command": "a\nb"}
+
+
+@pytest.mark.parametrize(
+    ("tool", "written"),
+    [
+        ("read", '{\n  "path":"f" }'),
+        ("read", '{"path":"f","file_path":"g"}'),
+        ("read", '{"path":"f","limit":true}'),
+        ("write", '{"path":"f","content":"{\\"a\\": 1}"}'),
+        ("write", '{"path":"f","content":"x","append":true}'),
+        ("write", '{"path":"f","content":"cut sho'),
+        ("bash", '{"command":"rm *","workdir":"build"}'),
+        ("order", '{"order_id":"007","code":"12","note":null,"file":"f","reason":"late"}'),
+        ("open", '{"orderId":"7"}'),
+    ],
+)
+def test_what_is_right_or_in_doubt_is_left_as_it_was_written(tool, written):
+    assert repair_arguments(written, SCHEMAS[tool]) == written
+
+
+WORDS = st.sampled_from(
+    ["type", "properties", "$ref", "#", "anyOf", "items", "enum", "object", "a"]
+)
+ANY_JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, deadline=None)
+@given(ANY_JSON, ANY_JSON)
+def test_any_schema_and_value_give_an_object_or_what_was_written(schema, value):
+    written = json.dumps({"a": value})
+    repaired = repair_arguments(written, {"type": "object", "properties": {"a": schema}})
+    assert repaired == written or isinstance(json.loads(repaired), dict)
+
+
+async def test_a_repaired_call_is_stored_approved_and_run_as_one(chat, client, directory):
+    chat.script(Reply(calls=[Call("Write", file_path="f", contents="text")]), "done")
+    await chat.run(auto_approve=False)
+    [approval] = (await chat.get()).approvals
+    assert (approval.tool, approval.subject) == ("write", str(directory / "f"))
+    [call] = (part.tool for part in (await chat.events("answer_ended"))[0].parts)
+    assert (call.name, json.loads(call.arguments)) == ("write", {"path": "f", "content": "text"})
+
+    await client.approve(chat.id, approval.id)
+    assert (await client.wait(chat.id)).status == pb.STATUS_IDLE
+    assert (directory / "f").read_text() == "text"
+
+
+async def test_a_subagent_starts_from_a_repaired_call(chat):
+    chat.model.script(None, "found")
+    call = Call("Task", subagent_type="Default", prompt="look", description="Looks")
+    assert await chat.call(call) == ["found"]
+
+
+async def test_a_key_that_may_matter_fails_the_call_and_the_right_ones_are_named(chat, directory):
+    [result] = await chat.call(Call("bash", command="touch f", workdir="sub"))
+    assert "workdir" in result
+    assert result.endswith("bash takes command, timeout_s.")
+    assert not (directory / "f").exists()
