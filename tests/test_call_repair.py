@@ -7,9 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tenure import v1 as pb
+from tenure.core import notes
 from tenure.core.call_repair import repair_arguments, repair_name
 from tenure.runner.tools.offer import BUILT_IN, BUILT_IN_SCHEMAS
 from tenure.testing import Call, Reply
+from tests.support.chat import Chat
+from tests.support.prose import english
 
 ORDER = {
     "type": "object",
@@ -143,3 +146,18 @@ async def test_a_key_that_may_matter_fails_the_call_and_the_right_ones_are_named
     assert "workdir" in result
     assert result.endswith("bash takes command, timeout_s.")
     assert not (directory / "f").exists()
+
+
+async def test_a_checkpoint_lists_the_file_that_a_repaired_call_changed(client, model, directory):
+    settings = pb.CompactionSettings(keep_tokens=1)
+    chat = await Chat.create(client, model, directory, compaction=settings)
+    await chat.call(Call("write_file", filePath="made.py", content=english(2000)))
+    await client.compact(chat.id)
+    await chat.settled()
+    assert list((await chat.context())[0].compaction.changed_files) == ["made.py"]
+
+
+async def test_a_repaired_call_is_held_to_the_rules(client, model, directory):
+    chat = await Chat.create(client, model, directory, agent="ruled")
+    calls = [Call("Shell", cmd="rm x"), Call("read_file", file_path="private/key")]
+    assert await chat.call(*calls) == [f"Error: {notes.FORBIDDEN}"] * 2
