@@ -15,7 +15,7 @@ SETTLE_S = 120
 
 
 class Traveller(User):
-    """Pushes and steals its session while it works, and forks the copy that is left behind.
+    """Pushes and steals its session while it works, and forks or deletes the copy left behind.
 
     One that is `forceful` also takes it by force from an owner that is alive, and goes on
     prompting that owner.
@@ -65,7 +65,11 @@ class Traveller(User):
         with ignoring(pb.ERROR_REASON_SESSION_BUSY):  # A subagent is at work.
             await finished(move)
             self.did[how] += 1
+            left_behind = self.chat
             self._change_sides()
+            if self._rng.random() < 0.2:  # Following brings it back.
+                await left_behind.client.delete_session(left_behind.id)
+                self.did["deletes of copies"] += 1
 
     async def _take_by_force(self):
         if not await self._session_at(self._there):
@@ -76,12 +80,21 @@ class Traveller(User):
         self._change_sides()
         with ignoring(*ELSEWHERE):
             await self._prompt(left_behind, auto_approve=True)
-        await eventually(self._old_owner_has_stopped, SETTLE_S)
+        if self._rng.random() < 0.3:  # Either side may win now.
+            with ignoring(*ELSEWHERE):
+                await finished(self._there.syncing.steal(self.chat.id, force=True))
+                self.did["forced steals back"] += 1
+        await eventually(self._sides_agree, SETTLE_S)
 
-    async def _old_owner_has_stopped(self):
+    async def _sides_agree(self):
+        """Whether one side runs the session and the other has its last forced move."""
         await asyncio.sleep(0.2)
-        session = await self._session_at(self._there)
-        return session.copy and session.workspace == self._here.name
+        here, there = [await self._session_at(site) for site in (self._here, self._there)]
+        if here.copy and not there.copy:
+            self._change_sides()
+            return False
+        settled = (here.workspace, here.split_seq) == (there.workspace, there.split_seq)
+        return there.copy and not here.copy and settled
 
     async def _session_at(self, site):
         with ignoring(pb.ERROR_REASON_SESSION_NOT_FOUND):

@@ -169,10 +169,7 @@ class History:
                     self.epoch.snapshot = update.snapshot
             case "session_arrived":
                 self._forget_consent()
-                # These were about another deployment's providers and files.
-                self.failed_answer, self.instruction_folders = None, []
-                self.learnt_contexts.clear()
-                self.remedies = Remedies()
+                self._forget_surroundings()
             case "session_forked":
                 self._forget_consent()
             case "context_reset":
@@ -235,6 +232,11 @@ class History:
             for call_id, consent in self.consents.items()
             if consent.answer and not consent.answer.approved
         }
+
+    def _forget_surroundings(self) -> None:
+        """What was learnt about another deployment's providers and files does not hold here."""
+        self.failed_answer, self.refused_by, self.overflows = None, "", 0
+        self.learnt_contexts, self.remedies, self.instruction_folders = {}, Remedies(), []
 
     def _stop(self, *, failed: bool) -> None:
         self.step, self.turn_owed, self.failed_answer = 0, False, None
