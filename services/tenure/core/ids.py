@@ -13,7 +13,7 @@ TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def new_id(kind: str) -> str:
-    return f"{kind}_{secrets.token_hex(10)}" + "_v2" * (kind == "runner")
+    return f"{kind}_{secrets.token_hex(10)}"
 
 
 def check_name(field: str, name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tenure import v1 as pb
 from tenure.concurrency import Background
-from tenure.core.ids import new_id
+from tenure.core.formats import new_runner_id
 from tenure.home import home
 from tenure.hosting.auth import service_credentials
 from tenure.hosting.handlers import Served
@@ -54,7 +54,7 @@ async def serve_runner(
     local: bool,
 ) -> None:
     config = host.config.current()
-    owner_id, workspace = new_id("runner"), workspace_name(config)
+    owner_id, workspace = new_runner_id(), workspace_name(config)
     roots = [os.path.realpath(Path(r).expanduser()) for r in config.runner.roots or default_roots]
     if preload_listings(config):  # Tokens are counted only where a window is known.
         load_vocabulary()
