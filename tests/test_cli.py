@@ -117,9 +117,9 @@ def test_ls_log_output_and_rm(tenure, model):
 
 
 def test_a_failed_run_exits_with_1(tenure, model):
-    model.script("sad", Refusal(400, "no"))
+    model.script("sad", Refusal(410, "no"))
     line = tenure.refuses("run", "go", "--session", "sad", code=1)
-    assert line == "failed: scripted/model: HTTP 400: no"
+    assert line == "failed: scripted/model: HTTP 410: no"
 
 
 @pytest.mark.parametrize("command", ["show", "log", "wait", "watch", "interrupt", "resume", "rm"])
