@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint chaos failover endless generate
-.PHONY: test-clients test-deployed test-upgrade bench bench-calls bench-load bench-sync bench-heavy
+.PHONY: test-clients test-deployed test-upgrade test-vendors
+.PHONY: bench bench-calls bench-load bench-sync bench-heavy
 
 demo: .venv/installed  ## An agent fixes a test and outlives its runner.
 	$(BIN)/tenure demo
@@ -28,6 +29,13 @@ test-deployed: .venv/installed  ## The deploy files, and some tests behind HAPro
 test-upgrade: .venv/installed  ## Runs the last release beside this code, and upgrades it under load.
 	.ci/install-release
 	$(BIN)/pytest --numprocesses 2 tests/upgrade/live
+
+test-vendors: .venv/installed  ## Checks requests and default models against the newest SDKs and tables.
+	rm -rf .tools/vendors
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target .tools/vendors \
+		openai anthropic genai-prices litellm
+	PYTHONPATH=$$PWD/.tools/vendors $(BIN)/pytest --numprocesses 2 tests/models/test_retirements.py \
+		tests/models/test_vendors.py tests/models/test_random_histories.py
 
 lint: .venv/installed-lint  ## Style, types, layers, protos and stale stubs.
 	$(BIN)/ruff check .

@@ -1,19 +1,12 @@
-"""Each rule by which history becomes a request, and that no history makes an invalid one."""
+"""Each rule by which history becomes a request."""
 
-import json
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tenure import v1 as pb
-from tenure.core import notes, plan
-from tenure.core.calls import Intent, Situation
+from tenure.core import notes
 from tenure.core.files import file_of
-from tenure.core.history import History
-from tenure.core.ids import new_id
-from tenure.core.summary import status_event, summarize
 from tenure.llm.lowering import (
     Assistant,
     Call,
@@ -26,8 +19,6 @@ from tenure.llm.lowering import (
     Text,
     User,
 )
-from tenure.llm.request import TurnRequests
-from tenure.testing.rules import check_request
 from tests.support.chat import PNG
 
 IMAGE = file_of("a.png", PNG)
@@ -121,122 +112,3 @@ def test_each_call_is_followed_by_one_result_and_then_by_its_files():
 def test_a_call_keeps_its_providers_id_only_if_that_is_valid_and_new():
     entries = lower(answer(call("a"), call("b", "no:0")), answer(call("c")))
     assert [each.call_id for each in entries if isinstance(each, Result)] == ["theirs", "b", "c"]
-
-
-WORDS = st.sampled_from(["", " ", "words"])
-METADATA = st.sampled_from(["", SIGNED, '{"encrypted_content": "e"}', '{"redacted": "r"}'])
-PARTS = st.one_of(
-    st.builds(pb.Part, text=WORDS),
-    st.builds(pb.Part, reasoning=WORDS, provider_metadata=METADATA),
-    st.builds(
-        pb.Part,
-        hosted_tool=st.just("search"),
-        provider_metadata=st.sampled_from(
-            [
-                '{"type": "server_tool_use", "id": "s"}',
-                '{"type": "a_tool_result", "tool_use_id": "s"}',
-            ]
-        ),
-    ),
-    st.builds(
-        pb.Part,
-        tool=st.builds(
-            pb.ToolCall,
-            provider_id=st.sampled_from(["", "same", "functions.Bash:0", "x" * 50]),
-            name=st.sampled_from(["bash", "", "no such"]),
-            arguments=st.sampled_from(["{}", "", "{", "[]"]),
-        ),
-    ),
-)
-HAPPENINGS = ["prompt", "shell", "resume", "switch", "checkpoint", "interrupt", "crash"]
-
-
-class Simulation:
-    """The real turn loop, with each outcome that comes from outside drawn at random."""
-
-    def __init__(self, draw):
-        self.draw, self.history, self.protocol = draw, History(), "chat"
-        self.session = pb.Session(status=pb.STATUS_IDLE, last_seq=0)
-        self.running, self.recovery, self.requests = {}, "", TurnRequests("s")
-
-    def commit(self, *events):
-        for event in events:
-            event.seq = self.session.last_seq + 1
-            self.session = summarize(self.session, [event])
-            self.session.last_seq = event.seq
-            self.history.apply(event)
-
-    def happen(self, what):
-        busy, history = status_event(pb.STATUS_BUSY), self.history
-        given = pb.Input(id=new_id("in"), text="go", delivery=pb.DELIVERY_STEER)
-        if what in ("prompt", "shell"):
-            if what == "shell":
-                given.call.id = given.id
-            given.files.extend(self.draw(st.sampled_from([[], [IMAGE]])))
-            self.commit(pb.Event(input_admitted={"input": given, "wake": True}), busy)
-        elif what == "resume":
-            self.commit(pb.Event(resume_requested={}), busy)
-        elif what == "switch":
-            self.protocol = self.draw(st.sampled_from(["chat", "responses", "anthropic"]))
-            self.commit(pb.Event(model_switched={"model": self.protocol}))
-        elif what == "checkpoint" and not history.in_turn:
-            ended = {"checkpoint": {"summary": "s"}, "carry": history.carry()}
-            self.commit(pb.Event(compaction_ended=ended))
-        elif what == "interrupt":
-            self.commit(pb.Event(interrupt_requested={}))
-        elif what == "crash":
-            self.running.clear()
-            self.recovery = new_id("continue") if history.turn_owed else ""
-
-    def step(self):
-        situation = Situation(self.running, lambda *_: Intent(), 4, 0, (), self.recovery)
-        match step := plan.next_step(self.session, self.history, situation):
-            case plan.Ask():
-                started = {"message_id": new_id("msg"), "model": self.protocol, "step": step.step}
-                self.commit(*step.events, pb.Event(turn_started=started))
-                self.running[started["message_id"]] = None
-                self.check()
-            case plan.Work():
-                self.commit(*step.events)
-                self.running |= dict.fromkeys(each.id for each in step.calls)
-            case plan.Leave():
-                self.commit(*step.events)
-                self.recovery = ""
-            case plan.Wait():
-                self.finish(next(iter(self.running)))
-
-    def finish(self, work_id):
-        del self.running[work_id]
-        if work_id in self.history.open_calls:
-            result = {"output": self.draw(WORDS), "error": self.draw(WORDS)}
-            result["files"] = self.draw(st.sampled_from([[], [IMAGE]]))
-            self.commit(pb.Event(tool_ended={"call_id": work_id, "result": result}))
-            return
-        ended = pb.AnswerEnded(parts=self.draw(st.lists(PARTS, max_size=4)), finish=pb.FINISH_STOP)
-        for part in ended.parts:
-            if part.HasField("tool"):
-                part.tool.id = new_id("call")
-        if not any(part.HasField("tool") for part in ended.parts) and self.draw(st.booleans()):
-            ended.error.message, ended.retry.attempt = "cut", 2
-        self.commit(pb.Event(answer_ended=ended))
-
-    def check(self):
-        setup = pb.RequestSetup(protocol=self.protocol, max_output_tokens=1, max_output_field="n")
-        messages = self.history.messages
-        extended, anew = (
-            requests.builder(setup, self.history).body(messages, len(messages) - 1, CONTENTS)
-            for requests in (self.requests, TurnRequests("s"))
-        )
-        assert extended == anew
-        check_request(self.protocol, json.loads(anew))
-
-
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(st.data())
-def test_every_request_of_a_random_history_is_valid(data):
-    simulation = Simulation(data.draw)
-    simulation.happen("prompt")
-    for _ in range(12):
-        for _ in range(data.draw(st.integers(1, 6))):
-            simulation.step()
-        simulation.happen(data.draw(st.sampled_from(HAPPENINGS)))

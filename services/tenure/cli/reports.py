@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from tenure import v1 as pb
 from tenure.cli.approvals import diff_lines
-from tenure.cli.common import json_option, session_argument, with_client
+from tenure.cli.common import FAILED, json_option, session_argument, with_client
 from tenure.cli.describe import (
     WIDTH,
     describe_cost,
@@ -134,11 +134,18 @@ async def output(client: Client, session_id: str, content_hash: str) -> None:
 @click.option("--turn", type=click.IntRange(1, 2**62), metavar="N", help="Default: the last.")
 @json_option
 @with_client
-async def explain(client: Client, session_id: str, turn: int | None, as_json: bool) -> None:
-    """Print the exact body of a model request, rebuilt from the log."""
-    body = (await client.explain(session_id, turn or 0)).decode()
+async def explain(client: Client, session_id: str, turn: int | None, as_json: bool) -> int:
+    """Print the body of a model request, rebuilt from the log. Exits with 1 if it is not exact."""
+    explanation = await client.explanation(session_id, turn or 0)
+    body = explanation.data.decode()
     indented = sys.stdout.isatty() and not as_json
     out(json.dumps(json.loads(body), indent=2, ensure_ascii=False) if indented else body)
+    if not explanation.HasField("exact"):
+        say("the log has no hash of this request, so the body could not be checked")
+    elif not explanation.exact:
+        say("this body is not exact: it does not have the hash of the one that was sent", "red")
+        return FAILED
+    return 0
 
 
 @click.command()

@@ -11,11 +11,6 @@ from tenure.core.usage import count_events
 
 OUTPUT_LINES = 10  # Of the end of a command's output,
 OUTPUT_WIDTH = 200  # and of each of them.
-CUT_SHORT = {
-    pb.FINISH_LENGTH: "the answer reached its length limit",
-    pb.FINISH_CONTENT_FILTER: "the provider's content filter ended the answer",
-    pb.FINISH_ABANDONED: "that answer was abandoned: its runner went away",
-}
 
 
 class Transcript:
@@ -25,6 +20,7 @@ class Transcript:
         self.usage = pb.Usage()  # Of the events that it has shown.
         self._commands: dict[str, str] = {}  # By the ids of the turn's `bash` calls.
         self._omissions_shown: set[str] = set()
+        self._request_changes = False  # The next attempt differs from the last.
         self._text_open = self._reasoning_open = False  # A line is not yet ended.
 
     def show(self, update: pb.Update) -> None:
@@ -68,8 +64,9 @@ class Transcript:
             case "answer_ended":
                 self._end_reasoning()
                 self._end_text()
-                if notice := CUT_SHORT.get(event.answer_ended.finish):
-                    self.note(notice, "yellow")
+                self._request_changes = event.answer_ended.HasField("remedy")
+                if event.answer_ended.finish == pb.FINISH_ABANDONED:
+                    self.note("that answer was abandoned: its runner went away", "yellow")
                 self._show_calls(event.answer_ended.parts)
             case "tool_ended":
                 self._show_result(event.tool_ended)
@@ -112,8 +109,8 @@ class Transcript:
                 self.note(text, "yellow")
 
     def _is_news(self, change: pb.StatusChanged) -> bool:
-        if change.status == pb.STATUS_RETRYING:  # A log needs to hear of it only once.
-            return change.retry.attempt == 2 or sys.stderr.isatty()
+        if change.status == pb.STATUS_RETRYING:  # A log hears of the same request only once.
+            return change.retry.attempt == 2 or self._request_changes or sys.stderr.isatty()
         return self._whole and change.status != pb.STATUS_BUSY
 
     def _end_text(self) -> None:

@@ -378,7 +378,11 @@ class Client(Connection):
                 return
 
     async def explain(self, session_id: str, turn: int = 0) -> bytes:
-        """The exact body of the session's nth model request, from 1; by default, of the last."""
+        """The body of the session's nth model request, from 1; by default, of the last."""
+        return (await self.explanation(session_id, turn)).data
+
+    async def explanation(self, session_id: str, turn: int = 0) -> pb.ExplainTurnResponse:
+        """The same body as `data`, with its turn and whether it is known to be `exact`."""
         request, body = pb.ExplainTurnRequest(session_id=session_id, turn=turn), bytearray()
         started_id = ""
         while True:
@@ -388,7 +392,8 @@ class Client(Connection):
             body += piece.data
             request.turn, request.offset = piece.turn, len(body)
             if len(body) >= piece.size_bytes:
-                return bytes(body)
+                piece.data = bytes(body)
+                return piece
 
     async def _submit(self, request: pb.SubmitToolResultRequest) -> pb.Session:
         return (await self._call(self._stub.SubmitToolResult, request)).session

@@ -104,19 +104,18 @@ class Summarizer:
         """Try other forms of a request that is refused, as a turn would."""
         name, remedies = self.model.name, self._remedies
 
-        def request(*more: pb.Remedy) -> tuple[pb.RequestSetup, bytes]:
-            return self._request(prompt, remedies.with_tried(*more).in_force(name))
+        def body_with(change: Change) -> bytes:
+            return self._request(prompt, remedies.with_tried(change.remedy).in_force(name))[1]
 
         while True:
-            setup, body = request()
+            setup, body = self._request(prompt, remedies.in_force(name))
             try:
                 draft = await self._send(prompt, setup, body)
             except Rejected as error:
-
-                def differs(change: Change, sent: bytes = body) -> bool:
-                    return request(change.remedy)[1] != sent and not change.remedy.compact
-
-                if (change := diagnose(error, name, setup, remedies.tried, differs)) is None:
+                change = await asyncio.to_thread(
+                    diagnose, error, name, setup, remedies.tried, body_with
+                )
+                if change is None:
                     remedies.tried.clear()
                     raise
                 remedies.tried.append(change.remedy)

@@ -11,8 +11,8 @@ class Remedies:
     def __init__(self, proven: Iterable[pb.Remedy] = (), tried: Iterable[pb.Remedy] = ()) -> None:
         self.proven, self.tried = list(proven), list(tried)
 
-    def with_tried(self, *more: pb.Remedy) -> "Remedies":
-        return Remedies(self.proven, [*self.tried, *more])
+    def with_tried(self, remedy: pb.Remedy) -> "Remedies":
+        return Remedies(self.proven, [*self.tried, remedy])
 
     def tried_on(self, model: str) -> list[pb.Remedy]:
         return [remedy for remedy in self.tried if remedy.model == model]

@@ -8,6 +8,7 @@ patterns here only save requests.
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tenure import v1 as pb
 from tenure.core import notes
@@ -119,16 +120,34 @@ def diagnose(
     model: str,
     setup: pb.RequestSetup,
     tried: Sequence[pb.Remedy],
-    makes_a_difference: Callable[[Change], bool],
+    request_with: Callable[[Change], bytes],
     optional_tools: Collection[str] = (),
+    *,
+    may_compact: bool = False,
 ) -> Change | None:
-    """The next change to try, if any is left. `optional_tools` are those that may be left out."""
+    """The next change to try, if any is left.
+
+    `request_with` gives the body that a change leads to, or its hash, so that a change which makes
+    no difference is passed over. `optional_tools` are those that may be left out.
+    """
+
+    @cache
+    def refused() -> set[bytes]:
+        """This request, and the one that a new guess starts from."""
+        nothing = (Change(pb.Remedy(model=model, guess=guess)) for guess in (False, True))
+        return set(map(request_with, nothing))
+
+    def is_new(change: Change) -> bool:
+        if any(change.remedy.description == earlier.description for earlier in tried):
+            return False
+        if change.remedy.compact:
+            return may_compact
+        return bool(change.remedy.note) or request_with(change) not in refused()
+
     if len(tried) >= MAX_REMEDIES:
         return None
-    done = {remedy.description for remedy in tried}
     changes = _changes(error, setup, optional_tools, guessing=bool(tried) and tried[-1].guess)
-    untried = (c.of(model) for c in changes if c.remedy.description not in done)
-    return next((c for c in untried if c.remedy.note or makes_a_difference(c)), None)
+    return next(filter(is_new, (change.of(model) for change in changes)), None)
 
 
 def _changes(

@@ -1,13 +1,22 @@
 """A past turn's request, from the log alone, by the code that first made it."""
 
+from typing import NamedTuple
+
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.llm.request import TurnRequests
 from tenure.store.log import Log
 
 
-async def explain(log: Log, session: pb.Session, turn: int) -> tuple[int, pb.Event, bytes]:
-    """The turn's number, its `TurnStarted` and its body. Turn 0 is the last."""
+class Explanation(NamedTuple):
+    turn: int
+    started: pb.Event
+    body: bytes
+    exact: bool | None  # None if the log has no hash of the body that was sent.
+
+
+async def explain(log: Log, session: pb.Session, turn: int) -> Explanation:
+    """Turn 0 is the last."""
     place = await log.events.find_turn(session.id, turn)
     if place is None:
         message = f"session {session.id} has " + (f"no turn {turn}" if turn else "made no request")
@@ -19,4 +28,16 @@ async def explain(log: Log, session: pb.Session, turn: int) -> tuple[int, pb.Eve
     requests = TurnRequests(await log.events.id_at(session.id, seq))
     builder = requests.builder(pb.RequestSetup.FromString(setup), history)
     contents = await log.contents.by_hash(session.id, builder.wanted(history.messages))
-    return turn, started, builder.body(history.messages, len(history.messages) - 1, contents)
+    body = builder.body(history.messages, len(history.messages) - 1, contents)
+    sent_hash = await _sent_hash(log, session, seq)
+    return Explanation(turn, started, body, builder.hash() == sent_hash if sent_hash else None)
+
+
+async def _sent_hash(log: Log, session: pb.Session, seq: int) -> bytes:
+    """It is in the turn's `AnswerEnded`, before which only clients' events can have come."""
+    while page := await log.events.page(session, seq, items=4):
+        for event in page:
+            if event.HasField("answer_ended"):
+                return event.answer_ended.request_hash
+        seq = page[-1].seq
+    return b""

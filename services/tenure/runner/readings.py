@@ -19,7 +19,7 @@ from tenure.core.history import History
 from tenure.core.summary import birth_of
 from tenure.llm.tokens import count_tokens
 from tenure.runner.directories import check_directory
-from tenure.runner.explain import explain
+from tenure.runner.explain import Explanation, explain
 from tenure.runner.messages import Count, MessagePages, Place, cut_page, size_of
 from tenure.runner.page_tokens import decode_token, encode_token
 from tenure.runner.paged_reads import PagedReads
@@ -42,7 +42,7 @@ class Readings:
         self._log, self._sources, self._premises = log, sources, premises
         self._messages = MessagePages(log.events)
         self._contexts = PagedReads[History](lambda history: size_of(history.messages))
-        self._bodies = PagedReads[tuple[int, pb.Event, bytes]](lambda explained: len(explained[2]))
+        self._bodies = PagedReads[Explanation](lambda explained: len(explained.body))
 
     async def get_session(
         self, request: pb.GetSessionRequest, caller: Caller
@@ -146,13 +146,15 @@ class Readings:
         # Which turn is the last can change, so it goes by its number.
         last = None if request.turn else await self._log.events.find_turn(session, 0)
         key = session.id, birth_of(session), (turn := last[0] if last else request.turn)
-        turn, started, body = await self._bodies.get(
+        turn, started, body, exact = await self._bodies.get(
             key, partial(explain, self._log, session, turn)
         )
         if len(body) <= limits.PAGE_BYTES:
             self._bodies.forget(key)
         data = body[request.offset : request.offset + limits.PAGE_BYTES]
-        return pb.ExplainTurnResponse(turn=turn, started=started, data=data, size_bytes=len(body))
+        return pb.ExplainTurnResponse(
+            turn=turn, started=started, data=data, size_bytes=len(body), exact=exact
+        )
 
     async def read_content(
         self, request: pb.ReadContentRequest, caller: Caller

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from copy import copy
-from functools import cached_property
 
 from tenure import v1 as pb
 from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
@@ -33,9 +32,8 @@ class FailedRequest:
         """What to record of the failure, and the seconds until the next attempt, if any."""
         error, history, name = self._error, self._history, self._model.name
         ended = pb.AnswerEnded(error=error.failure(self._model, pb.ERROR_REASON_MODEL_ERROR))
-        request, tried = self._setup.request, history.remedies.tried_on(name)
-        optional = {tool.name for tool in self._setup.usual.tools} - BUILT_IN.keys()
-        if change := diagnose(error, name, request, tried, self._makes_a_difference, optional):
+        tried = history.remedies.tried_on(name)
+        if change := self._diagnose(tried):
             ended.remedy.CopyFrom(change.remedy)
             ended.media_refused = change.drops_media
             ended.reasoning_refused = change.drops_signatures
@@ -54,32 +52,29 @@ class FailedRequest:
             ended.error.message += f"; {WAY_OUT}"
         return ended, None
 
-    def _makes_a_difference(self, change: Change) -> bool:
-        if change.remedy.compact:
-            said = (m for m in self._history.messages if not m.HasField("compaction"))
-            weighed = (m for m in said if not m.assistant.HasField("error"))
-            return sum(message.ByteSize() for message in weighed) > WORTH_COMPACTING_BYTES
-        return self._hash_with(change) != self._hash_as_sent
+    def _diagnose(self, tried: list[pb.Remedy]) -> Change | None:
+        messages = self._history.messages
+        said = (m for m in messages if not (m.HasField("compaction") or m.assistant.error.message))
+        return diagnose(
+            self._error,
+            self._model.name,
+            self._setup.request,
+            tried,
+            self._hash_with,
+            optional_tools={tool.name for tool in self._setup.usual.tools} - BUILT_IN.keys(),
+            may_compact=sum(message.ByteSize() for message in said) > WORTH_COMPACTING_BYTES,
+        )
 
-    @cached_property
-    def _hash_as_sent(self) -> bytes:
-        return self._hash_with(None)
-
-    def _hash_with(self, change: Change | None) -> bytes:
+    def _hash_with(self, change: Change) -> bytes:
         """Of the request with that change. Files are left empty: only whether they go matters."""
-        history, name = self._history, self._model.name
-        remedies = history.remedies.with_tried(*([change.remedy] if change else []))
-        turn_seq = history.last_answer.seq
+        history, name, now = self._history, self._model.name, self._history.last_answer.seq
+        remedies = history.remedies.with_tried(change.remedy).in_force(name)
         builder = RequestBuilder(
             name,
-            with_remedies(self._setup.usual, self._model, remedies.in_force(name)),
+            with_remedies(self._setup.usual, self._model, remedies),
             session_id="",
-            signed_from_seq=turn_seq
-            if change and change.drops_signatures
-            else history.signed_from_seq,
-            media_from_seq=turn_seq
-            if change and change.drops_media
-            else history.media_from_seq.get(name, 0),
+            signed_from_seq=now if change.drops_signatures else history.signed_from_seq,
+            media_from_seq=now if change.drops_media else history.media_from_seq.get(name, 0),
         )
         builder.body(history.messages, len(history.messages), defaultdict(bytes))
         return builder.hash()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ from aiohttp import web
 from tenure.llm.tokens import count_tokens
 from tenure.testing.rules import BrokenRule, Json, check_request, read_messages
 from tenure.testing.script import Gate, Refusal, Reply
+from tenure.testing.servers import SERVERS, Received
 from tenure.testing.streams import STREAMS
 
 
@@ -43,7 +45,8 @@ class Request:
     @property
     def is_summary(self) -> bool:
         """Whether it asks for a checkpoint's summary, and not for a turn."""
-        return bool(self.messages[0]["role"] != "system")
+        first = self.messages[0]
+        return bool(first["role"] != "system" and first["content"].startswith("<conversation>"))
 
     @cached_property
     def tokens(self) -> int:
@@ -71,6 +74,8 @@ _count = lru_cache(4096)(count_tokens)
 
 PATHS = {"/v1/chat/completions": "chat", "/v1/responses": "responses", "/v1/messages": "anthropic"}
 SUMMARY = "## Objective\n- As the user asked.\n\n## Next Move\n1. Go on."
+PING_S = 0.05
+DISTINCT_CHARACTERS = 16  # Shorter reasoning could turn up in a request by chance.
 
 Answer = str | Reply | Refusal
 Script = Answer | Callable[[Request], Answer]
@@ -82,11 +87,14 @@ class ScriptedModel:
     A script's entries answer one request each, in order. A function answers all that are left.
     Requests for a summary have scripts of their own, and otherwise get a short, fixed one.
     A model whose id is in `windows` counts tokens, and refuses a request that does not fit.
+    One whose id is in `servers` also keeps the rules of the server named there, such as "mistral".
     """
 
     def __init__(self, *script: Script) -> None:
         self.requests: list[Request] = []
         self.windows: dict[str, int] = {}
+        self.servers: dict[str, str] = {}
+        self._thoughts: set[str] = set()
         self.broken_rules: list[str] = []
         self._scripts: dict[str | None, deque[Script]] = defaultdict(deque, {None: deque(script)})
         self._summaries: dict[str, deque[Script]] = defaultdict(deque)
@@ -156,8 +164,14 @@ class ScriptedModel:
         return response
 
     def _next(self, request: Request) -> Answer:
+        server = SERVERS.get(self.servers.get(request.body["model"], ""))
+        if server and request.protocol not in server.protocols:
+            return Refusal(404, "Not Found")
         try:
             check_request(request.protocol, request.body)
+            received = Received(request.protocol, request.body, self._thoughts)
+            if server and (complaint := server.complaint(received)):
+                raise BrokenRule(complaint)
         except BrokenRule as rule:
             self.broken_rules.append(str(rule))
             return Refusal(400, str(rule))
@@ -182,8 +196,8 @@ class ScriptedModel:
         written = "".join(piece for piece in reply.pieces if isinstance(piece, str))
         written += reply.reasoning + "".join(call.arguments for call in reply.calls)
         if request.body["model"] in self.windows:
-            return request.tokens, count_tokens(written)
-        return (http.content_length or 0) // 4, len(written) // 4
+            return reply.input_tokens or request.tokens, count_tokens(written)
+        return reply.input_tokens or (http.content_length or 0) // 4, len(written) // 4
 
     async def _stream(
         self, request: Request, reply: Reply, response: web.StreamResponse, usage: tuple[int, int]
@@ -194,8 +208,14 @@ class ScriptedModel:
                 data = json.dumps(event, ensure_ascii=False).encode(errors="backslashreplace")
                 await response.write(b"data: " + data + b"\n\n")
 
-        stream = STREAMS[request.protocol]()
+        stream = STREAMS[request.protocol](self.servers.get(request.body["model"], ""))
         if reply.reasoning:
+            if self.servers and len(reply.reasoning) >= DISTINCT_CHARACTERS:
+                self._thoughts.add(reply.reasoning)
+            await send(stream.begin_reasoning())
+            for _ in range(math.ceil(reply.thinking_s / PING_S)):
+                await asyncio.sleep(PING_S)
+                await send(iter([{"type": "ping"}]))
             await send(stream.reasoning(reply.reasoning))
         for piece in reply.pieces:
             if isinstance(piece, str):

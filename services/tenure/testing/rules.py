@@ -47,7 +47,8 @@ def check_request(protocol: str, body: Json) -> None:
             _require(message["tool_call_id"] == expected, "a result answers no open call")
         else:
             _require(not unanswered, "a call has no result")
-        _require(calls or (message.get("content") or "").strip(), f"a {role} message is empty")
+        said = calls or message.get("searched") or (message.get("content") or "").strip()
+        _require(said, f"a {role} message is empty")
         for call in calls:
             _require(re.fullmatch(CALL_IDS[protocol], call["id"]), f"bad call id {call['id']!r}")
             _require(call["id"] not in seen, f"the call id {call['id']!r} is used twice")
@@ -155,6 +156,6 @@ def _from_anthropic(turns: list[Json]) -> Iterator[Json]:
                 "role": "assistant",
                 "content": "".join(each[0]["text"] for each in texts),
                 "tool_calls": calls,
-            }
+            } | ({"searched": True} if hosted else {})
         else:
             yield from ({"role": "user", **_said(blocks)} for blocks in texts)

@@ -42,6 +42,8 @@ class Reply:
     """A streamed answer: its reasoning, each piece in turn, then its calls.
 
     A piece is a text delta, a `Gate`, seconds to pause, or bytes to send as they are.
+    The reasoning begins after `thinking_s`, during which only pings are sent.
+    `input_tokens` is reported in place of the request's real size.
     With `cut`, the connection closes where the finish reason would come.
     """
 
@@ -49,11 +51,14 @@ class Reply:
         self,
         *pieces: str | Gate | float | bytes,
         reasoning: str = "",
+        thinking_s: float = 0,
         calls: Sequence[Call] = (),
         finish: str | None = None,
         cut: bool = False,
+        input_tokens: int = 0,
     ) -> None:
         self.pieces, self.reasoning, self.calls, self.cut = pieces, reasoning, calls, cut
+        self.thinking_s, self.input_tokens = thinking_s, input_tokens
         self.finish = finish or ("tool_calls" if calls else "stop")
 
 

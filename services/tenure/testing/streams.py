@@ -1,25 +1,40 @@
 """A scripted reply as each protocol streams it."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tenure.testing.rules import Json
 from tenure.testing.script import Call
 
 SIGNED = "signed:"  # A signature is this and the reasoning that it is for.
 
+_item_numbers = itertools.count(1)
 
+
+@dataclass
 class Chat:
+    server: str  # Its name in `SERVERS`, if it is a particular one.
+
+    def begin_reasoning(self) -> Iterator[Json]:
+        yield self._delta({"role": "assistant"})
+
     def reasoning(self, text: str) -> Iterator[Json]:
-        yield self._delta({"reasoning_content": text})
+        if self.server == "mistral":
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
+            yield self._delta({"content": [thinking]})
+        else:
+            short = self.server in ("groq", "ollama", "openrouter")
+            yield self._delta({"reasoning" if short else "reasoning_content": text})
 
     def text(self, piece: str) -> Iterator[Json]:
         yield self._delta({"content": piece})
 
     def call(self, index: int, call_id: str, call: Call) -> Iterator[Json]:
-        for rest in (
-            {"id": call_id, "function": {"name": call.name}},
-            {"function": {"arguments": call.arguments}},
-        ):
+        first: Json = {"id": call_id, "function": {"name": call.name}}
+        if self.server == "gemini" and index == 0:
+            first["extra_content"] = {"google": {"thought_signature": SIGNED}}
+        for rest in (first, {"function": {"arguments": call.arguments}}):
             yield self._delta({"tool_calls": [{"index": index, **rest}]})
 
     def end(self, finish: str, sent: int, written: int) -> Iterator[Json]:
@@ -31,12 +46,21 @@ class Chat:
         return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
 
+@dataclass
 class Responses:
+    server: str
+    _text_begun = False
+
+    def begin_reasoning(self) -> Iterator[Json]:
+        item = {"type": "reasoning"}
+        yield {"type": "response.output_item.added", "output_index": 0, "item": item}
+
     def reasoning(self, text: str) -> Iterator[Json]:
         yield {"type": "response.reasoning_summary_text.delta", "output_index": 0, "delta": text}
         yield self._done(0, {"type": "reasoning", "encrypted_content": SIGNED + text})
 
     def text(self, piece: str) -> Iterator[Json]:
+        self._text_begun = True
         yield {"type": "response.output_text.delta", "output_index": 1, "delta": piece}
 
     def call(self, index: int, call_id: str, call: Call) -> Iterator[Json]:
@@ -44,19 +68,26 @@ class Responses:
         yield self._done(2 + index, {"type": "function_call", **item})
 
     def end(self, finish: str, sent: int, written: int) -> Iterator[Json]:
+        if self._text_begun:
+            yield self._done(1, {"type": "message"})
         status = "incomplete" if finish == "length" else "completed"
         usage = {"input_tokens": sent, "output_tokens": written}
         yield {"type": f"response.{status}", "response": {"status": status, "usage": usage}}
 
     def _done(self, index: int, item: Json) -> Json:
+        item["id"] = f"item_{next(_item_numbers)}"
         return {"type": "response.output_item.done", "output_index": index, "item": item}
 
 
+@dataclass
 class Anthropic:
+    server: str
     _text_begun = False
 
-    def reasoning(self, text: str) -> Iterator[Json]:
+    def begin_reasoning(self) -> Iterator[Json]:
         yield self._start(0, {"type": "thinking", "thinking": ""})
+
+    def reasoning(self, text: str) -> Iterator[Json]:
         yield self._delta(0, {"type": "thinking_delta", "thinking": text})
         yield self._delta(0, {"type": "signature_delta", "signature": SIGNED + text})
 

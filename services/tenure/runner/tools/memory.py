@@ -9,6 +9,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.core.files import TEXT
+from tenure.core.hosted import hosted_text
 from tenure.core.text import one_line
 from tenure.runner.tools.base import Scope, Tool, ToolError
 
@@ -125,9 +126,11 @@ def _record(event: pb.Event) -> Record | None:
             return Record(event.seq, "user", event.input_admitted.input.text)
         case "answer_ended":
             texts = [
-                part.text or part.reasoning or f"{part.tool.name}({part.tool.arguments})"
+                hosted_text(part, most=None)
+                if part.HasField("hosted_tool")
+                else part.text or part.reasoning or f"{part.tool.name}({part.tool.arguments})"
                 for part in event.answer_ended.parts
-                if part.tool.name != Recall.tool_name and not part.HasField("hosted_tool")
+                if part.tool.name != Recall.tool_name
             ]
             return Record(event.seq, "assistant", "\n".join(texts))
         case "tool_ended":
