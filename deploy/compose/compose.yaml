@@ -11,6 +11,7 @@ x-tracing: &tracing
 x-with-keys: &with-keys
   <<: [*database, *tracing]
   ANTHROPIC_API_KEY:
+  ANTHROPIC_BASE_URL:
   OPENAI_API_KEY:
   OPENAI_BASE_URL:
 

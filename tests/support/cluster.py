@@ -18,6 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tenure.cli.stack.ports import free_addresses
 from tenure.cli.stack.postgres import EmbeddedPostgres
 from tenure.client import Client
+from tenure.hosting.vendors import VENDORS
 from tenure.rpc import CHANNEL_OPTIONS
 from tenure.store.database import open_database
 from tenure.store.migrate import migrate
@@ -30,7 +31,7 @@ NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
 def clean_environment():
     """Without whatever would point a test at the developer's own stack, keys or collector."""
-    theirs = ("TENURE_", "OPENAI_", "ANTHROPIC_", "OTEL_")
+    theirs = ("TENURE_", "OTEL_", *(f"{vendor.upper()}_" for vendor in VENDORS))
     return {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
 
 
