@@ -53,7 +53,7 @@ class CompactionService:
         self, request: pb.PrepareSummaryRequest, _: Caller
     ) -> pb.PrepareSummaryResponse:
         job = request.job
-        session = (await self._log.sessions.head(job.session_id)).session
+        session = (await self._log.sessions.head(job.session_id, birth=job.birth)).session
         basis = Basis(session.id, birth_of(session), session.checkpoint_seq, job.model)
         if job.budget.context and (await self._preparer.outcome(basis, wait=False))[0] == "missing":
             # Up to the runner's position, where no turn is open.
@@ -76,7 +76,9 @@ class CompactionService:
         try:
             await journal.load()
             if if_needed:
-                tokens = Meter(count_tokens).estimate(journal.history, job.model, job.budget)
+                tokens = await asyncio.to_thread(
+                    Meter(count_tokens).estimate, journal.history, job.model, job.budget
+                )
                 if pressure(job.budget, tokens) not in (Pressure.DUE, Pressure.FULL):
                     return pb.CompactionResult()
             compaction = Compaction(

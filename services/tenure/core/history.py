@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tenure import v1 as pb
 from tenure.core import media
@@ -12,6 +13,8 @@ from tenure.core.repeats import Repeats
 from tenure.core.summary import STOPPED
 
 INSTRUCTION_FOLDERS = 16  # How many a history remembers.
+
+CARRIED_UPDATE_BYTES = 512 * 1024
 
 
 @dataclass
@@ -187,7 +190,7 @@ class History:
             overflows=self.overflows,
             learnt_contexts=self.learnt_contexts,
             epoch=self.epoch,
-            updates=[message for message in self.messages if message.HasField("system")],
+            updates=self._latest_updates(),
             grants=sorted(self.grants),
             instruction_folders=self.instruction_folders,
             proven_remedies=self.remedies.outlasting_a_checkpoint(),
@@ -198,6 +201,12 @@ class History:
         if self.failed_answer:
             carry.failed_answer.ClearField("parts")
         return carry
+
+    def _latest_updates(self) -> list[pb.Message]:
+        """As many as one event has room for. The next turn mostly replaces them by a new epoch."""
+        newest_first = [m for m in reversed(self.messages) if m.HasField("system")]
+        sizes = accumulate(message.ByteSize() for message in newest_first)
+        return newest_first[: sum(size <= CARRIED_UPDATE_BYTES for size in sizes)][::-1]
 
     def _promote(self, promoted: pb.Input, event: pb.Event) -> None:
         message, self.traceparent = self._add(promoted.id, event), promoted.traceparent

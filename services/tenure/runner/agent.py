@@ -38,6 +38,11 @@ class Setup:
         self.content = self.request.SerializeToString()
         self.hash = hashlib.sha256(self.content).digest()
 
+    @property
+    def uncounted_bytes(self) -> int:
+        """About how much `counted_budget` has yet to count."""
+        return 0 if self.budget.overhead else len(self.content) + len(self._baseline)
+
     def counted_budget(self) -> pb.Budget:
         """The budget with its overhead. Where the window is unknown, turns never ask for this."""
         if not self.budget.overhead:

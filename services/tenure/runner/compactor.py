@@ -13,11 +13,12 @@ from tenure.core.compaction.budget import Pressure, guess_context, pressure, sha
 from tenure.core.compaction.meter import Meter
 from tenure.core.errors import TenureError
 from tenure.core.history import History
+from tenure.core.summary import birth_of
 from tenure.hosting.telemetry import traced
 from tenure.llm.errors import ModelError, retrying
-from tenure.llm.tokens import count_tokens
 from tenure.rpc import Metadata, decode_error, is_transient
 from tenure.runner.agent import Setup
+from tenure.runner.offloading import TokenCounter
 from tenure.v1.compaction_service_pb2_grpc import CompactionServiceStub
 
 PREPARE_TIMEOUT_S = 10
@@ -103,13 +104,14 @@ class Compactor:
 
     def __init__(self, client: CompactionClient, lease: pb.Lease) -> None:
         self._client, self._lease = client, lease
-        self._meter = Meter(count_tokens)
+        self._counter = TokenCounter(lease.session_id)
+        self._meter = Meter(self._counter.count)
         self._pressure = Pressure.LOW
         self._prepared_for: tuple[int, str] | None = None
         self._tried: dict[str, pb.CompactionResult] = {}  # By model, since the last turn began.
         self._served: dict[int, pb.CompactionResult] = {}  # By the seq of a user's request.
 
-    def need(
+    async def need(
         self,
         history: History,
         setup: Setup,
@@ -121,10 +123,8 @@ class Compactor:
         self._pressure, refused = Pressure.LOW, history.refused_by == setup.model.name
         if not (setup.budget.auto or refused):
             return None
-        budget, kinds = setup.counted_budget(), {event.WhichOneof("body") for event in events}
-        tokens = self._meter.estimate(
-            history, setup.model.name, budget, texts, files, new_epoch="context_started" in kinds
-        )
+        budget, kinds = setup.budget, {event.WhichOneof("body") for event in events}
+        tokens = await self._estimate(history, setup, texts, files, "context_started" in kinds)
         self._pressure = pressure(budget, tokens)
         if not (refused or self._pressure in (Pressure.DUE, Pressure.FULL)):
             return None
@@ -148,9 +148,9 @@ class Compactor:
         self, need: Need, seq: int, history: History, setup: Setup, parent: Context
     ) -> None:
         request_seq, attempts = history.request_seq, setup.model.provider.max_attempts
+        tokens = await self._estimate(history, setup)
         job = self._job(seq, setup)
         if not job.budget.context:
-            tokens = self._meter.estimate(history, setup.model.name, job.budget)
             output = setup.request.max_output_tokens
             job.budget.MergeFrom(share_out(guess_context(tokens), output, setup.compaction))
         result = await self._client.compact(job, need, attempts, parent)
@@ -165,12 +165,32 @@ class Compactor:
             return None
         return pb.Event(compaction_failed=pb.CompactionFailed(error=result.error))
 
-    def turn_started(self, seq: int, history: History, setup: Setup, parent: Context) -> None:
+    def turn_started(
+        self, session: pb.Session, seq: int, history: History, setup: Setup, parent: Context
+    ) -> None:
         self._tried = {}
         basis = (history.checkpoint_seq, setup.model.name)
         if self._pressure is Pressure.RISING and self._prepared_for != basis:
             self._prepared_for = basis
-            self._client.prepare(self._job(seq - 1, setup), parent)
+            job = self._job(seq - 1, setup)
+            job.birth = birth_of(session)  # The lease may be over by the time that it is begun.
+            self._client.prepare(job, parent)
+
+    async def _estimate(
+        self,
+        history: History,
+        setup: Setup,
+        texts: Sequence[str] = (),
+        files: Sequence[pb.File] = (),
+        new_epoch: bool = False,
+    ) -> int:
+        """It also counts the overhead of the setup's budget."""
+
+        def estimate() -> int:
+            model, budget = setup.model.name, setup.counted_budget()
+            return self._meter.estimate(history, model, budget, texts, files, new_epoch=new_epoch)
+
+        return await self._counter.run(estimate, other_bytes=setup.uncounted_bytes)
 
     def _job(self, seq: int, setup: Setup) -> pb.CompactionJob:
         return pb.CompactionJob(

@@ -25,6 +25,7 @@ from tenure.runner.agent import Setup
 from tenure.runner.compactor import CompactionClient, Compactor, Need
 from tenure.runner.folds import Fold, Folds
 from tenure.runner.hub import Hub
+from tenure.runner.offloading import request_body
 from tenure.runner.premises import Kit, Premises, basis_of
 from tenure.runner.spans import ExecutionSpans
 from tenure.runner.turn import Turn
@@ -181,7 +182,7 @@ class Execution:
         setup = kit.agent.setup(session, history, wrap_up=ask.wrap_up, epoch=epoch, files=ask.files)
         if session.budget.cost_usd:
             require_price(setup.model)
-        if need := self._compactor.need(history, setup, events, texts, ask.files):
+        if need := await self._compactor.need(history, setup, events, texts, ask.files):
             # A note is for the turn itself, which is planned again after the compaction.
             events = [event for event in events if not event.HasField("synthetic_added")]
             if await self._commit(events, pb.PHASE_CONTINUE, ask.traceparent):
@@ -197,15 +198,13 @@ class Execution:
         if await self._commit([*events, turn.started], pb.PHASE_UNKNOWN, ask.traceparent, contents):
             self._omissions = observed.omissions
             self._turn, parent = turn, self._spans.begin_turn(session, history)
-            builder, messages = self._requests.builder(setup.request, history), history.messages
-            wanted = builder.wanted(messages)
-            files = await self._journal.stored(wanted) if wanted else {}
-            body = builder.body(messages, len(messages) - 1, files)
+            builder = self._requests.builder(setup.request, history)
+            body = await request_body(session.id, builder, history.messages, self._journal.stored)
             streaming = turn.stream(self._runtime.providers, body, builder.hash(), parent)
             self._workers.stream(turn, streaming, kit.tools)
             if ask.attempt == 1:
                 metrics.turn_overhead.record(time.monotonic() - self._workers.idle_since)
-            self._compactor.turn_started(turn.started.seq, history, setup, parent)
+            self._compactor.turn_started(session, turn.started.seq, history, setup, parent)
             kit.tools.forget_calls()
 
     async def _compact_on_request(self, kit: Kit) -> None:

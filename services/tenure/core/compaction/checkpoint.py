@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tenure import v1 as pb
-from tenure.core import notes
+from tenure.core import limits, notes
 from tenure.core.compaction import Count
 from tenure.core.compaction.serialize import SEPARATOR, serialize
 from tenure.core.files import file_tokens
@@ -20,6 +20,8 @@ FILE_TOKENS = 2000
 # A checkpoint that is made from a prepared summary may fill the request up to this share of the
 # threshold. More, and the next would be due at once.
 PREPARED_SHARE = 0.85
+# The recent text, however large the window: a checkpoint is one event, which has a limit.
+RECENT_BYTES = limits.MIB
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,12 @@ def select(
     # However much `keep` asks for, a checkpoint must leave the request below the threshold.
     room = min(budget.keep, budget.threshold - budget.overhead - budget.summary_output)
     cut, least = len(entries), int(needed and previous is None)
-    while cut > least and (room := room - count(entries[cut - 1].text)) >= 0:
+    bytes_left = RECENT_BYTES
+    while cut > least:
+        text = entries[cut - 1].text
+        bytes_left -= len((text + SEPARATOR).encode())
+        if bytes_left < 0 or (room := room - count(text)) < 0:
+            break
         cut -= 1
     if cut or (previous and (entries or needed)):
         return Selection(previous, entries[:cut], entries[cut:])
@@ -111,6 +118,8 @@ def make_checkpoint(
 
 
 def leaves_room(checkpoint: pb.CompactionMessage, budget: pb.Budget, count: Count) -> bool:
+    if len(checkpoint.recent.encode()) > RECENT_BYTES:
+        return False
     tokens = budget.overhead + count(render_checkpoint(checkpoint))
     tokens += sum(map(file_tokens, checkpoint.files))
     return tokens <= budget.threshold * PREPARED_SHARE
