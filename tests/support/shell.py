@@ -29,7 +29,8 @@ class Shell:
             text=True,
         )
         assert done.returncode == code, done.stderr
-        assert "Traceback" not in done.stderr
+        own = [line for line in done.stderr.splitlines() if not line.startswith("  │ ")]
+        assert "Traceback" not in "\n".join(own)  # The other lines are a command's output.
         return done
 
     def refuses(self, *arguments, code=2, **options):

@@ -18,7 +18,6 @@ from tenure.runner.tools.pools import SCANS
 
 DEFAULT_TIMEOUT_S = 120
 MAX_TIMEOUT_S = 86_400
-MAX_COMMAND_LENGTH = 128 * limits.KIB - 1  # Linux starts no program with a longer argument.
 RENDERED_AT_ONCE_BYTES = 4 * limits.KIB  # Any more is left to a thread.
 
 # Standard input is a socket whose other end only the runner holds. It closes however the runner
@@ -39,7 +38,7 @@ class Bash(Tool):
     tool_name = "bash"
     read_only = False
 
-    command: str = Field(min_length=1, max_length=MAX_COMMAND_LENGTH)
+    command: str = Field(min_length=1)
     timeout_s: float | None = Field(
         None, gt=0, le=MAX_TIMEOUT_S, description=f"Default {DEFAULT_TIMEOUT_S}."
     )
