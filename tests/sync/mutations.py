@@ -1,5 +1,6 @@
 """Random changes to a valid log. They follow the protos, so a new field is tried without a word."""
 
+import hashlib
 import math
 from copy import copy
 
@@ -52,6 +53,18 @@ def mutated(rng, original):
             case _:
                 _change(rng, _body(log[place]), texts)
     return log
+
+
+def mutate_setup(rng, log, contents):
+    """Give the last turn a changed `RequestSetup`, and return that as content to send."""
+    turns = [event.turn_started for event in log if event.HasField("turn_started")]
+    if not turns or turns[-1].setup_hash.hex() not in contents:
+        return []
+    setup = pb.RequestSetup.FromString(contents[turns[-1].setup_hash.hex()])
+    _change(rng, setup, sorted(_texts_in(setup)))
+    data = setup.SerializeToString()[: rng.choice([None, None, 7])]
+    turns[-1].setup_hash = hashlib.sha256(data).digest()
+    return [pb.ContentPiece(hash=turns[-1].setup_hash.hex(), data=data)]
 
 
 def _body(event):

@@ -21,7 +21,7 @@ from tenure.testing import Call, Reply
 from tests.support.chat import PNG, Chat
 from tests.support.deployments import finished, history
 from tests.support.prose import english
-from tests.sync.mutations import mutated
+from tests.sync.mutations import mutate_setup, mutated
 from tests.upgrade import stored
 
 TOUCH = "touch ran"
@@ -248,13 +248,16 @@ async def refuse_all(chat):
     return asked
 
 
-async def try_mutant(cloud, model, directory, seed, logs):
+async def try_mutant(cloud, model, directory, seed, samples):
     rng, client = random.Random(seed), cloud.sessions
     way = rng.choice(["handed over", "forced", "forked"])
-    events = mutated(rng, rng.choice(logs))
+    original, pieces = rng.choice(samples)
+    events, contents = mutated(rng, original), {piece.hash: piece.data for piece in pieces}
+    new_pieces = mutate_setup(rng, events, contents) if rng.random() < 0.2 else []
     log = numbered(f"seed-{seed}", events + [HANDED_OVER] * (way == "handed over"))
     try:
-        await cloud.syncing.replay(log, rng.choice(["", log[0].session_created.workspace]))
+        owner = rng.choice(["", log[0].session_created.workspace])  # An import names none.
+        await cloud.syncing.replay(log, owner, new_pieces)
     except TenureError as error:
         assert error.reason != pb.ERROR_REASON_INTERNAL
         assert not cloud.cluster.sql("select 1 from session where id = %s", f"seed-{seed}")
@@ -302,7 +305,7 @@ async def test_a_mutated_log_is_refused_or_is_harmless_and_usable(
     async def attempt(seed):
         async with room:
             try:
-                trial = try_mutant(cloud, model, directory, seed, [log for log, _ in samples])
+                trial = try_mutant(cloud, model, directory, seed, samples)
                 return await asyncio.wait_for(trial, 50)
             except Exception as error:
                 return f"seed {seed}: {error!r:.500}"

@@ -2,10 +2,15 @@
 
 from typing import NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.llm.request import TurnRequests
 from tenure.store.log import Log
+
+# Content from elsewhere is checked only against its hash, so a stored setup may hold anything.
+UNUSABLE_SETUP = (DecodeError, LookupError, TypeError, ValueError, AttributeError)
 
 
 class Explanation(NamedTuple):
@@ -26,9 +31,13 @@ async def explain(log: Log, session: pb.Session, turn: int) -> Explanation:
     [started] = await log.events.page(session.id, seq - 1, items=1)
     setup = await log.contents.whole(session.id, started.turn_started.setup_hash.hex())
     requests = TurnRequests(await log.events.id_at(session.id, seq))
-    builder = requests.builder(pb.RequestSetup.FromString(setup), history)
-    contents = await log.contents.by_hash(session.id, builder.wanted(history.messages))
-    body = builder.body(history.messages, len(history.messages) - 1, contents)
+    try:
+        builder = requests.builder(pb.RequestSetup.FromString(setup), history)
+        contents = await log.contents.by_hash(session.id, builder.wanted(history.messages))
+        body = builder.body(history.messages, len(history.messages) - 1, contents)
+    except UNUSABLE_SETUP as error:
+        message = f"the stored setup of turn {turn} is damaged, or is of a later release"
+        raise TenureError(pb.ERROR_REASON_MESSAGE_UNDECODABLE, message) from error
     sent_hash = await _sent_hash(log, session, seq)
     return Explanation(turn, started, body, builder.hash() == sent_hash if sent_hash else None)
 
