@@ -92,7 +92,7 @@ async def test_a_commit_is_safe_to_repeat_even_if_it_released_the_lease(store, p
     commit = note(session, claim, phase)
     outcomes = await asyncio.gather(store.append(commit), store.append(commit))
     assert [outcome.last_seq for outcome in [*outcomes, await store.append(commit)]] == [2, 2, 2]
-    assert len(await store.page("s", -1)) == 3
+    assert len(await store.page(pb.Session(id="s"), -1)) == 3
 
 
 async def test_cancelling_leads_only_to_cancelled(store):

@@ -1,12 +1,16 @@
 """A past turn's request, from the log alone, by the code that first made it."""
 
+from functools import partial
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
+from tenure.core.summary import birth_of
 from tenure.llm.request import TurnRequests
+from tenure.runner.offloading import request_body
+from tenure.store.incarnations import incarnation
 from tenure.store.log import Log
 
 # Content from elsewhere is checked only against its hash, so a stored setup may hold anything.
@@ -22,19 +26,21 @@ class Explanation(NamedTuple):
 
 async def explain(log: Log, session: pb.Session, turn: int) -> Explanation:
     """Turn 0 is the last."""
-    place = await log.events.find_turn(session.id, turn)
+    place = await log.events.find_turn(session, turn)
     if place is None:
         message = f"session {session.id} has " + (f"no turn {turn}" if turn else "made no request")
         raise TenureError(pb.ERROR_REASON_MESSAGE_NOT_FOUND, message)
     turn, seq, checkpoint_seq = place
-    history = await log.fold(pb.Session(id=session.id, last_seq=seq, checkpoint_seq=checkpoint_seq))
-    [started] = await log.events.page(session.id, seq - 1, items=1)
+    then = incarnation(session.id, birth_of(session))
+    then.last_seq, then.checkpoint_seq = seq, checkpoint_seq
+    history = await log.fold(then)
+    started = history.last_event
     setup = await log.contents.whole(session.id, started.turn_started.setup_hash.hex())
-    requests = TurnRequests(await log.events.id_at(session.id, seq))
+    requests = TurnRequests(await log.events.id_at(session, seq))
     try:
         builder = requests.builder(pb.RequestSetup.FromString(setup), history)
-        contents = await log.contents.by_hash(session.id, builder.wanted(history.messages))
-        body = builder.body(history.messages, len(history.messages) - 1, contents)
+        read = partial(log.contents.by_hash, session.id)
+        body = await request_body(session.id, builder, history.messages, read)
     except UNUSABLE_SETUP as error:
         message = f"the stored setup of turn {turn} is damaged, or is of a later release"
         raise TenureError(pb.ERROR_REASON_MESSAGE_UNDECODABLE, message) from error

@@ -1,6 +1,5 @@
 """The calls of `SessionService` that only read. The proto documents them."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -21,6 +20,7 @@ from tenure.llm.tokens import count_tokens
 from tenure.runner.directories import check_directory
 from tenure.runner.explain import Explanation, explain
 from tenure.runner.messages import Count, MessagePages, Place, cut_page, size_of
+from tenure.runner.offloading import HISTORIES
 from tenure.runner.page_tokens import decode_token, encode_token
 from tenure.runner.paged_reads import PagedReads
 from tenure.runner.premises import Premises
@@ -122,9 +122,9 @@ class Readings:
             response.baseline = history.epoch.baseline if history.epoch else ""
             with suppress(TenureError):  # With no model, there is no window to measure by.
                 setup = (await self._premises.agent_of(session)).setup(session, history)
-                budget = await asyncio.to_thread(setup.counted_budget)
-                response.tokens = await asyncio.to_thread(
-                    Meter(count_tokens).estimate, history, setup.model.name, budget
+                budget = await HISTORIES.run(session.id, setup.counted_budget)
+                response.tokens = await HISTORIES.run(
+                    session.id, Meter(count_tokens).estimate, history, setup.model.name, budget
                 )
                 response.context_tokens = budget.context
                 response.threshold_tokens = budget.threshold

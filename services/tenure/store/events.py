@@ -81,7 +81,7 @@ class Events:
 
     async def page(
         self,
-        session: pb.Session | str,
+        session: pb.Session,
         after_seq: int,
         items: int = limits.PAGE_ITEMS,
         size: int = limits.PAGE_BYTES,
@@ -90,7 +90,7 @@ class Events:
         return _decode_all(session, await self._pages(want))
 
     async def between(
-        self, session: pb.Session | str, after_seq: int, last: int = END_OF_LOG
+        self, session: pb.Session, after_seq: int, last: int = END_OF_LOG
     ) -> AsyncGenerator[pb.Event]:
         """Raises if the session is deleted before the event `last` has been read."""
         while after_seq < last:
@@ -98,7 +98,7 @@ class Events:
             if not page and last == END_OF_LOG:
                 return
             if not page:
-                raise session_not_found(str(named(session)["session_id"]))
+                raise session_not_found(session.id)
             for event in page:
                 yield event
             after_seq = page[-1].seq
@@ -112,7 +112,7 @@ class Events:
         )
         return _decode_all(session, [row[:-1] for row in rows]), bool(rows) and rows[-1][-1]
 
-    async def admissions(self, session: pb.Session | str, input_ids: list[str]) -> list[pb.Event]:
+    async def admissions(self, session: pb.Session, input_ids: list[str]) -> list[pb.Event]:
         """The events that admitted these inputs, promoted or not."""
         return _decode_all(session, await self._ask(ADMISSIONS, session, ids=input_ids))
 
@@ -122,24 +122,24 @@ class Events:
         return rows[0][0] if rows else None
 
     async def latest(
-        self, session: pb.Session | str, kind: str, items: int = limits.ANSWER_CALLS
+        self, session: pb.Session, kind: str, items: int = limits.ANSWER_CALLS
     ) -> list[pb.Event]:
         """Of one kind, newest first. By default, enough to cover a whole turn's calls."""
         return _decode_all(session, await self._ask(LATEST, session, kind=kind, items=items))
 
-    async def find_turn(self, session: pb.Session | str, turn: int) -> Row | None:
+    async def find_turn(self, session: pb.Session, turn: int) -> Row | None:
         """The turn's number, its seq, and that of the checkpoint before it. Turn 0 is the last."""
         rows = await self._ask(TURN, session, turn=turn)
         return rows[0] if rows else None
 
-    async def id_at(self, session: pb.Session | str, seq: int) -> str:
+    async def id_at(self, session: pb.Session, seq: int) -> str:
         """The id that the session had at an event: before a fork, that of its source."""
         forks = await self.latest(session, "session_forked", limits.PAGE_ITEMS)
         later = [event.session_forked.source_id for event in forks if event.seq > seq]
-        return later[-1] if later else str(named(session)["session_id"])
+        return later[-1] if later else session.id
 
     async def _ask(
-        self, query: LiteralString, session: pb.Session | str, **parameters: object
+        self, query: LiteralString, session: pb.Session, **parameters: object
     ) -> list[Row]:
         return await self._database.fetch(query, named(session) | parameters)
 
@@ -151,9 +151,8 @@ class Events:
         return pages
 
 
-def _decode_all(session: pb.Session | str, rows: list[Row]) -> list[pb.Event]:
-    session_id = session if isinstance(session, str) else session.id
-    return [_decode(session_id, *row) for row in rows]
+def _decode_all(session: pb.Session, rows: list[Row]) -> list[pb.Event]:
+    return [_decode(session.id, *row) for row in rows]
 
 
 def _decode(

@@ -82,7 +82,7 @@ class Exchange:
         query = f"select {TIP} from session where split_seq > 0 and project = %s"
         return list(map(Tip._make, await self._database.fetch(query, [project])))
 
-    async def event_id(self, session: pb.Session | str, seq: int) -> str:
+    async def event_id(self, session: pb.Session, seq: int) -> str:
         return await self._event_ids(named(session) | {"at_seq": seq}) if seq >= 0 else ""
 
     async def runner_workspaces(self) -> list[str]:

@@ -21,10 +21,8 @@ STILL_THERE: Final = f"""(
 )"""
 
 
-def named(session: pb.Session | str) -> dict[str, object]:
+def named(session: pb.Session) -> dict[str, object]:
     """A session with no `create_time` stands for whichever has its id now."""
-    if isinstance(session, str):
-        session = pb.Session(id=session)
     return {"session_id": session.id, "birth": birth_of(session) or None}
 
 
