@@ -8,6 +8,7 @@ from tenure.core.errors import bad_request
 # Safe as it stands in an HTTP header, a text column and a terminal.
 NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 SHA256 = re.compile(r"[0-9a-f]{64}")
+ABSOLUTE_PATH = re.compile(r"/[^\0]{0,4095}")
 # What every protocol takes.
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 

@@ -23,7 +23,7 @@ from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError
 from tenure.core.files import MEDIA, TEXT
-from tenure.core.ids import NAME, SHA256, TOOL_NAME
+from tenure.core.ids import ABSOLUTE_PATH, NAME, SHA256, TOOL_NAME
 from tenure.core.summary import STOPPED
 from tenure.core.usage import COUNTED
 
@@ -35,7 +35,6 @@ MAX_COUNT = 2**30
 MAX_AMOUNT = 2**48
 # More calls than any context holds. Without a bound, a log with no checkpoints would fill memory.
 REMEMBERED_CALLS = 10_000
-DIRECTORY = re.compile(r"(/[^\0]{0,4095})?")
 LAST_SECOND = 2**33
 
 
@@ -289,7 +288,7 @@ def _check_creation(created: pb.SessionCreated) -> None:
 def _check_place(settings: pb.SessionCreated | pb.SessionArrived) -> None:
     _check_names_if_set(settings.agent)
     _check_model(settings.model)
-    _require(DIRECTORY.fullmatch(settings.directory), "has no valid directory")
+    _require(ABSOLUTE_PATH.fullmatch(settings.directory or "/"), "has no valid directory")
 
 
 def _check_settings(settings: pb.SessionCreated | pb.SessionUpdated) -> None:

@@ -1,14 +1,12 @@
 """Which directories a runner works in."""
 
 import os
-import re
 from collections.abc import Sequence
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError, bad_request
+from tenure.core.ids import ABSOLUTE_PATH
 from tenure.core.permissions import is_within
-
-ABSOLUTE_PATH = re.compile(r"/[^\0]{0,4095}")
 
 
 def resolve_directory(directory: str, roots: Sequence[str]) -> str:
