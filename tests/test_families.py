@@ -119,6 +119,18 @@ def test_a_parent_stays_small_however_much_its_subagents_ask():
     assert sorted(seen) == sorted((each.id, each.subject) for each in asked)
 
 
+def test_a_parent_that_shows_too_much_is_cut_down_to_size():
+    children = [pb.Session(id=f"child{n}") for n in range(8)]
+    parent = pb.Session(status=pb.STATUS_WAITING, parked=True)
+    for n in range(64):
+        child = children[n % 8]
+        asked = child.approvals.add(id=f"call{n}", subject="x" * 70_000)
+        parent.approvals.add(id=asked.id, subject=asked.subject, child_id=child.id)
+    for child in children:
+        parent = summarize(parent, family.progress(parent, child))
+    assert (parent.status, len(parent.approvals)) == (pb.STATUS_WAITING, 3)
+
+
 async def test_a_call_too_long_to_show_is_refused_and_not_asked_about(chat):
     chat.script(Reply(calls=[Call("bash", command=": " + "x" * limits.APPROVAL_BYTES)]), "done")
     await chat.run(auto_approve=False)
