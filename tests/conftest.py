@@ -101,6 +101,7 @@ def cluster(cluster_class, postgres, _model, tmp_path_factory):
         permissions.deny = ["bash", "write"]
         [agents.ruled.permissions]
         allow = ["bash(echo *)", "edit(src/*)"]
+        ask = ["skill(ask*)"]
         deny = ["bash(rm *)", "read(private)"]
         [database]
         pool_size = 2

@@ -161,3 +161,11 @@ async def test_a_repaired_call_is_held_to_the_rules(client, model, directory):
     chat = await Chat.create(client, model, directory, agent="ruled")
     calls = [Call("Shell", cmd="rm x"), Call("read_file", file_path="private/key")]
     assert await chat.call(*calls) == [f"Error: {notes.FORBIDDEN}"] * 2
+
+
+def test_a_call_that_would_take_long_to_repair_is_left_as_it_is():
+    def call(remarks):
+        return json.dumps({"cmd": "ls"} | {f"empty{n}": "" for n in range(remarks)})
+
+    assert repair_arguments(call(10), BUILT_IN_SCHEMAS["bash"]) == '{"command": "ls"}'
+    assert repair_arguments(call(10_000), BUILT_IN_SCHEMAS["bash"]) == call(10_000)

@@ -65,6 +65,14 @@ def test_a_terminal_shows_the_whole_diff_of_a_subagents_subagent(tenure, model, 
     assert (directory / "f").read_text() == FIFTY.replace("line 45", "changed")
 
 
+def test_a_command_that_wraps_off_the_screen_is_said_to(tenure, model, directory):
+    model.script("wide", Reply(calls=[Call("bash", command=f"touch x;{' ' * 20_000}ls")]), "bye")
+    with tenure.in_terminal("run", "go", "--session", "wide", "--dir", directory) as terminal:
+        assert "scroll up" in terminal.expect("Allow it?")
+        terminal.type("n")
+        terminal.expect("bye")
+
+
 def test_without_a_terminal_the_diff_comes_with_the_question(tenure, model, directory):
     (directory / "f").write_text("old\n")
     model.script("piped", Reply(calls=[Call("write", path="f", content="new\n")]))

@@ -6,6 +6,8 @@ import threading
 
 import pytest
 
+from tenure.core import limits
+from tenure.core.permissions import Permissions
 from tenure.core.skills import parse_skill
 from tenure.runner import file_cache
 from tenure.runner.context_files import read_skills
@@ -190,7 +192,8 @@ async def test_files_are_read_off_the_loop_and_only_after_a_change(tmp_path, mon
 
     def load(folder, watched):
         threads.append(threading.current_thread())
-        return [skill.text for skill in read_skills(folder, watched, "/", "/nowhere").skills]
+        found = read_skills(folder, watched, "/", Permissions("/", "/nowhere"))
+        return [skill.text for skill in found.skills]
 
     def without_waiting():
         with pytest.raises(StopIteration) as ended:
@@ -207,3 +210,13 @@ async def test_files_are_read_off_the_loop_and_only_after_a_change(tmp_path, mon
         assert without_waiting() == [text]
     assert len(threads) == 3
     assert threading.current_thread() not in threads
+
+
+async def test_no_number_of_skills_stops_a_run(chat, directory):
+    skill = f"---\ndescription: {'word ' * 200}\n---\nDo it."
+    save(directory, {f".agents/skills/s{n:04}/SKILL.md": skill for n in range(3000)})
+    assert (await chat.call(Call("skill", name="s0000")))[0].startswith("Do it.")
+    [system] = chat.requests[0].texts("system")
+    assert "- s0000: word" in system and len(system) < 2 * limits.INSTRUCTION_BYTES
+    unread, unlisted = (await chat.events("turn_started"))[0].omissions
+    assert "from s1000 on" in unread.subject and "256 KiB" in unlisted.reason

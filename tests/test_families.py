@@ -132,7 +132,8 @@ def test_a_parent_that_shows_too_much_is_cut_down_to_size():
 
 
 async def test_a_call_too_long_to_show_is_refused_and_not_asked_about(chat):
-    chat.script(Reply(calls=[Call("bash", command=": " + "x" * limits.APPROVAL_BYTES)]), "done")
+    await chat.client.switch_agent(chat.id, "ruled")
+    chat.script(Reply(calls=[Call("skill", name="ask" + "x" * limits.APPROVAL_BYTES)]), "done")
     await chat.run(auto_approve=False)
     [ended] = await chat.events("tool_ended")
     assert ended.result.error == calls.TOO_LONG_TO_APPROVE

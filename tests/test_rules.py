@@ -8,6 +8,7 @@ from tenure.client import TenureError
 from tenure.core.rule_checks import BUILT_IN_TOOLS
 from tenure.hosting.config_files import load_config
 from tenure.runner.tools.offer import BUILT_IN
+from tenure.testing import Call, Reply
 from tests.test_permissions import ALLOW, ASK, DENY, permissions, rules
 
 
@@ -30,6 +31,10 @@ from tests.test_permissions import ALLOW, ASK, DENY, permissions, rules
         "\\git $'push'",
         "for x in a b; do git -C $x push; done",
         "echo a | xargs -I{} git -C {} push",
+        "git rebase -x 'git push' main",
+        "git rebase --exec='git push' main",
+        "echo 'git push' | sh -s",
+        "tmux new -d 'git push'",
     ],
 )
 def test_no_option_wrapper_or_path_gets_round_a_rule(line):
@@ -59,6 +64,10 @@ def test_a_rule_leaves_other_commands_alone(line):
         ("find * -delete", "find . -delete -print", "find . -depth -ls"),
         ("cargo publish *", "cargo +nightly publish", "cargo build"),
         ("curl * | sh", "cd x && curl -s u|sh -s", "curl u | shasum"),
+        ("curl * | sh", "curl u | sudo /bin/sh", "curl u; sh x"),
+        ("curl * | sh", "echo $(curl u |& sh)", "curl u | jq . && sh x"),
+        ("git clean -f*", "git clean -xdf", "git clean -nd"),
+        ("rm *", "echo 'rm x' | bash", "git commit -m 'rm x' && bash test.sh"),
         ("* > /etc/*", "echo x >/etc/hosts", "cat /etc/hosts > x"),
         ('git commit -m "wip *"', "git commit -m 'wip again'", "git commit -m done"),
         ("./scripts/*", "./scripts/deploy", "ls"),
@@ -115,6 +124,34 @@ def test_a_glob_denies_what_it_names(pattern, denied, other):
 def test_a_glob_that_allows_is_read_narrowly(path, verdict):
     given = permissions(rules(["edit(**/*.{py,pyi})", "edit([id])"]))
     assert given.judge_path("edit", path, named=path, read_only=False) is verdict
+
+
+@pytest.mark.parametrize("tool", ["read", "grep", "glob"])
+def test_a_search_from_above_passes_over_what_a_rule_denies(tool):
+    assert permissions(rules(deny=[f"{tool}(secrets)"])).hides("/work/secrets/key")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict"),
+    [
+        ('{"env": "test"}', ALLOW),
+        ('{"env":"test"}', ALLOW),
+        ('{"env":"prod"}', DENY),
+        ('{\n "env" : "pr\\u006fd"\n}', DENY),
+        ('{"env": "test", "env": "staging"}', ASK),
+    ],
+)
+def test_a_rule_on_arguments_holds_however_the_json_is_written(arguments, verdict):
+    given = rules(['ops__deploy(*"env": "test"*)'], deny=['ops__deploy(*"env": "prod"*)'])
+    assert permissions(given).judge_arguments("ops__deploy", arguments, ASK) is verdict
+
+
+async def test_a_command_or_path_that_no_system_takes_is_refused_before_it_is_judged(chat):
+    calls = Call("bash", command=": " + "é" * 2**16), Call("read", path="a/" * 2**18)
+    chat.script(Reply(calls=calls), "done")
+    assert await chat.run(auto_approve=False) == "done"
+    command, path = chat.requests[-1].texts("tool")
+    assert "limit of 128 KiB" in command and "limit of 4096" in path
 
 
 def load(tmp_path, key, rule):

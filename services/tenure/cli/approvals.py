@@ -1,5 +1,6 @@
 """Showing a person all of what they are asked to allow."""
 
+import shutil
 from collections.abc import Iterator
 
 from tenure import v1 as pb
@@ -10,13 +11,18 @@ COLOURS = {"-": "red", "+": "green", "@": "cyan"}
 
 
 async def show_approval(client: Client, session_id: str, approval: pb.Approval) -> int:
-    """Nothing is shortened. Returns the number of lines."""
+    """Nothing is shortened. Returns the number of rows that it takes on the terminal."""
     diff = await client.diff(session_id, approval)
     say(heading := approval_heading(approval), "yellow")
     lines = list(diff_lines(diff))
     for line in lines:
         say(f"  {line}", COLOURS.get(line[0]))
-    return heading.count("\n") + 1 + len(lines)
+    return sum(map(_rows, [*heading.split("\n"), *(f"  {line}" for line in lines)]))
+
+
+def _rows(line: str) -> int:
+    """A long line wraps, so white space alone can push the start of a command off the screen."""
+    return 1 + max(len(line.expandtabs()) - 1, 0) // shutil.get_terminal_size().columns
 
 
 async def show_past_approval(client: Client, session_id: str, approval: pb.Approval) -> None:

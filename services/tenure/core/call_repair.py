@@ -54,6 +54,8 @@ NAME_DEBRIS = re.compile(r"^(?:functions?|tools?|default_api)[.:]|^mcp__|<\|.*",
 # A bare `timeout` is in seconds for some agents, and in milliseconds for others.
 MILLISECONDS_FROM = 1000
 MAX_GROWTH = 256  # In characters, so that an answer keeps to its limit.
+# Repair runs on the event loop. A call that would take more comparisons is left as it is.
+MAX_STEPS = 10_000
 
 JSON_TYPES = {
     dict: "object",
@@ -137,10 +139,16 @@ class _Repair:
     """Each method returns the very object that it was given, if that needs no repair."""
 
     def __init__(self, root: Schema) -> None:
-        self._root = root
+        self._root, self._steps_left = root, MAX_STEPS
+
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise ValueError("the call is too large to repair")
 
     def value(self, given: Any, schema: Schema) -> Any:
         choices = self._choices(schema)
+        self._spend(len(choices))
         if not any(_fits(given, choice) for choice in choices):
             given = _converted(given, choices)
         fitting = [choice for choice in choices if _fits(given, choice)]
@@ -176,6 +184,7 @@ class _Repair:
     def _object(self, given: dict[str, Any], schema: Schema) -> dict[str, Any]:
         properties, required = schema.get("properties", {}), schema.get("required", ())
         is_closed = schema.get("additionalProperties") is False
+        self._spend(len(given.keys() - properties) * (1 + len(properties)))
         repaired: dict[str, Any] = {}
         for key, value in given.items():
             name = key if key in properties else _name_meant(key, given, schema)

@@ -13,11 +13,14 @@ _SUBSTITUTION = re.compile(r"\$\([^()]*+\)|\$\{[^{}]*+\}|`[^`]*+`")
 _QUOTED = re.compile(r"""'[^']*+'|"[^"]*+\"""")
 _REDIRECTION = re.compile(r"\d?&?[<>]{1,3}&?[ \t]*+[^\s;&|<>()]++")
 _OPERATOR = re.compile(r"[;&|<>]+")
-# Programs that take a command line as one argument, as in `bash -c 'rm x'`.
-_TAKE_A_LINE = frozenset(
-    {"sh", "bash", "dash", "zsh", "ksh", "fish", "eval", "su", "ssh", "env", "watch", "trap"}
-    | {"flock", "script", "parallel", "nix-shell", "--exec", "foreach"}
+_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "fish"})
+# Words after which one argument may be a whole command line, as in `bash -c 'rm x'`.
+_TAKE_A_LINE = (
+    _SHELLS
+    | {"eval", "su", "ssh", "env", "watch", "trap", "flock", "script", "parallel", "nix-shell"}
+    | {"tmux", "--exec", "foreach", "rebase"}
 )
+_OPTION_BEFORE_A_LINE = re.compile(r"^'--[\w-]+=")  # As in `--exec='make test'`.
 
 
 def plain_commands(line: str) -> list[str] | None:
@@ -37,19 +40,22 @@ def possible_commands(line: str) -> list[list[str]]:
         # The first reading finds the commands inside quotes and substitutions. The second finds
         # the command around them, as in `git -C "$(pwd)" push`.
         return _split_anywhere(line) + _split_anywhere(_with_simple_words(line))
-    passing_on = [
-        words for words in commands if not _TAKE_A_LINE.isdisjoint(map(program_name, words))
-    ]
-    return commands + [inner for words in passing_on for inner in _split_anywhere(" ".join(words))]
+    feeds_a_shell = any(map(_runs_its_input, commands))
+    inner_lines = (
+        " ".join(_OPTION_BEFORE_A_LINE.sub("", word) for word in words)
+        for words in commands
+        if feeds_a_shell or not _TAKE_A_LINE.isdisjoint(map(program_name, words))
+    )
+    return commands + [inner for text in inner_lines for inner in _split_anywhere(text)]
 
 
 def program_name(word: str) -> str:
     return word.rpartition("/")[2]
 
 
-def has_operator(line: str) -> bool:
-    """Whether it chains, pipes or redirects, outside quotes."""
-    return bool(_OPERATOR.search(_QUOTED.sub("", line)))
+def operators(line: str) -> list[str]:
+    """Those that chain, pipe or redirect, outside quotes."""
+    return _OPERATOR.findall(_QUOTED.sub("", line))
 
 
 def evenly_spaced(line: str) -> str:
@@ -69,6 +75,12 @@ def _plain_words(line: str) -> list[list[str]] | None:
             commands.append([])
         position = token.end()
     return [words for words in commands if words]
+
+
+def _runs_its_input(words: list[str]) -> bool:
+    """Whether it is a shell that is given no script, as at the end of `echo 'rm x' | sh`."""
+    operands = [word for word in words if not word.startswith("-")]
+    return bool(operands) and program_name(operands[-1]) in _SHELLS
 
 
 def _split_anywhere(line: str) -> list[list[str]]:

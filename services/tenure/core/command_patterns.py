@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from tenure.core.command_lines import (
     evenly_spaced,
-    has_operator,
+    operators,
     plain_commands,
     possible_commands,
     program_name,
@@ -39,11 +39,23 @@ def can_allow(pattern: str) -> bool:
 
 def may_run(line: str, commands: Sequence[list[str]], pattern: str) -> bool:
     """`commands` are the line's `possible_commands`."""
-    if has_operator(pattern):  # Like `curl * | sh`, which is about more than one command.
-        spaced = f" {evenly_spaced(line)} "
-        return any(matches(spaced, f"*{gap}{evenly_spaced(pattern)} *") for gap in " /")
-    # A long script has many commands, and most lack even the start of the program's name.
-    start = re.split(r"[*:'-]", program_name("".join(_words_of(pattern)[:1])))[0]
+    if not (joints := operators(pattern)):
+        return _has_command(commands, pattern)
+    # A pattern like `curl * | sh` is about more than one command.
+    spaced = f" {evenly_spaced(line)} "
+    if any(matches(spaced, f"*{gap}{evenly_spaced(pattern)} *") for gap in " /"):
+        return True
+    parts = plain_commands(pattern) or []
+    if len(parts) < 2 or not all(joint in line for joint in joints):
+        return False
+    return any(
+        all(_has_command([commands[first + n]], part) for n, part in enumerate(parts))
+        for first in range(len(commands) - len(parts) + 1)
+    )
+
+
+def _has_command(commands: Sequence[list[str]], pattern: str) -> bool:
+    start = _start_of_program(pattern)  # Most commands of a long script lack even this.
     return any(
         _has_text(text, spelling) or _has_words(words, _words_of(spelling))
         for words in commands
@@ -70,6 +82,11 @@ def _words_of(pattern: str) -> list[str]:
     return commands[0] if plain_commands(pattern) else evenly_spaced(pattern).split()
 
 
+@lru_cache(maxsize=4096)
+def _start_of_program(pattern: str) -> str:
+    return re.split(r"[*:'-]", program_name("".join(_words_of(pattern)[:1])))[0]
+
+
 def _is(command: str, pattern: str) -> bool:
     return matches(command, pattern) or matches(f"{command} ", pattern)  # `git *` has `git`.
 
@@ -90,7 +107,8 @@ def _has_option(words: list[str], option: str) -> bool:
     if any(matches(word, option) or word.startswith(f"{option}=") for word in words):
         return True
     given = {letter for word in words if _LETTERS.fullmatch(word) for letter in word}
-    return bool(_LETTERS.fullmatch(option)) and given.issuperset(option)
+    wanted = option.rstrip("*")
+    return bool(_LETTERS.fullmatch(wanted)) and given.issuperset(wanted)
 
 
 def _has_operands(words: list[str], operands: list[str]) -> bool:

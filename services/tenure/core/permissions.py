@@ -1,5 +1,6 @@
 """What a tool may do: by the rules of the config or, where none applies, by default."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tenure.core.command_lines import possible_commands
 from tenure.core.path_patterns import matches
 
 RULE = re.compile(r"([A-Za-z0-9_*-]+)(?:\((.+)\))?", re.DOTALL)
-# Whose rules hold for a tool beside its own. Otherwise one would be a way round the other.
+# A tool also obeys the rules of its kin here. Otherwise `grep` would show what `read` may not.
 KIN = {"grep": "read", "glob": "read", "write": "edit", "edit": "write"}
 
 
@@ -51,7 +52,7 @@ class Permissions:
     home: str  # Tenure's own: it holds the database and the tokens.
     references: tuple[str, ...] = ()  # Other directories that the config offers for reading.
     # The rules of the session's agent, and of each agent above it. The strictest verdict holds.
-    lineage: Sequence[Sequence[Rule]] = ((),)
+    lineage: tuple[tuple[Rule, ...], ...] = ((),)
 
     def offers(self, tool: str) -> bool:
         every = (rule for rules in self.lineage for rule in _about(tool, rules))
@@ -61,7 +62,22 @@ class Permissions:
         def holds(rule: Rule) -> bool:
             return rule.pattern is None or matches(subject, rule.pattern)
 
-        return max(_verdict(tool, rules, holds) or default for rules in self.lineage)
+        return self._strictest(tool, holds, default)
+
+    def judge_arguments(self, tool: str, written: str, default: Verdict) -> Verdict:
+        """For an MCP or client tool. Rules see what the JSON means, however the model wrote it."""
+        value = json.loads(written or "{}")
+        meant = [
+            json.dumps(value, ensure_ascii=False, separators=separators)
+            for separators in ((", ", ": "), (",", ":"))
+        ]
+
+        def holds(rule: Rule) -> bool:
+            # The text as written may repeat a key, and only the last value reaches the tool.
+            texts = meant if rule.verdict is Verdict.ALLOW else [*meant, written]
+            return rule.pattern is None or any(matches(text, rule.pattern) for text in texts)
+
+        return self._strictest(tool, holds, default)
 
     def judge_path(self, tool: str, path: str, *, named: str, read_only: bool) -> Verdict:
         """`path` has its links resolved, and `named` has not: either may be what a rule means."""
@@ -76,19 +92,30 @@ class Permissions:
 
         offered = any(is_within(path, folder) for folder in (self.directory, *self.references))
         default = Verdict.ALLOW if read_only and offered and not secret else Verdict.ASK
-        return max(_verdict(tool, rules, holds) or default for rules in self.lineage)
+        return self._strictest(tool, holds, default)
 
     def judge_command(self, line: str) -> Verdict:
         return max(_command_verdict(line, list(_about("bash", rules))) for rules in self.lineage)
 
     def hides(self, path: str) -> bool:
-        """Whether a rule has a search of a folder pass over this file."""
+        """Whether a rule denies, or asks before, reading or searching this file."""
         return any(self._covers(rule, path) for rule in self._against_reading)
 
     @cached_property
     def _against_reading(self) -> list[Rule]:
-        every = (rule for rules in self.lineage for rule in _about("grep", rules))
+        every = {
+            rule
+            for rules in self.lineage
+            for tool in ("grep", "glob")
+            for rule in _about(tool, rules)
+        }
         return [rule for rule in every if rule.verdict is not Verdict.ALLOW and rule.pattern]
+
+    def _strictest(self, tool: str, holds: Callable[[Rule], bool], default: Verdict) -> Verdict:
+        return max(
+            max((rule.verdict for rule in _about(tool, rules) if holds(rule)), default=default)
+            for rules in self.lineage
+        )
 
     def _covers(self, rule: Rule, path: str) -> bool:
         if rule.pattern is None:
@@ -102,10 +129,6 @@ class Permissions:
 
 def _about(tool: str, rules: Sequence[Rule]) -> Iterator[Rule]:
     return (rule for rule in rules if matches(tool, rule.tool) or rule.tool == KIN.get(tool))
-
-
-def _verdict(tool: str, rules: Sequence[Rule], holds: Callable[[Rule], bool]) -> Verdict | None:
-    return max((rule.verdict for rule in _about(tool, rules) if holds(rule)), default=None)
 
 
 def _command_verdict(line: str, rules: list[Rule]) -> Verdict:

@@ -55,9 +55,9 @@ def model_name(config: Config, session: pb.Session) -> str:
     return own or session.parent.model or config.model or ""
 
 
-def lineage_of(config: Config, session: pb.Session) -> list[list[Rule]]:
+def lineage_of(config: Config, session: pb.Session) -> tuple[tuple[Rule, ...], ...]:
     agents = [resolve_agent(config, name) for name in (*session.parent.agents, session.agent)]
-    return [[*_rules(config.permissions), *_rules(agent.permissions)] for agent in agents]
+    return tuple((*_rules(config.permissions), *_rules(agent.permissions)) for agent in agents)
 
 
 def _rules(given: PermissionsConfig) -> Iterator[Rule]:

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
@@ -58,9 +58,9 @@ class Premises:
     async def equip(
         self, session: pb.Session, config: Config, directory: str, servers: SessionServers
     ) -> Kit:
-        surroundings = Surroundings(directory, self.roots, self.home, config.context, self.files)
-        lineage = lineage_of(config, session)
-        permissions = Permissions(directory, self.home, surroundings.readable, lineage)
+        rules = Permissions(directory, self.home, lineage=lineage_of(config, session))
+        surroundings = Surroundings(rules, self.roots, config.context, self.files)
+        permissions = replace(rules, references=surroundings.readable)
         offer = Offer(permissions, config.agents, servers, await self._client_tools(session))
         tools = Toolbox(
             offer,

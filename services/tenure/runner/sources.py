@@ -4,7 +4,8 @@ import itertools
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from tenure.core import limits
 from tenure.core.epochs import Unreadable
 from tenure.core.history import INSTRUCTION_FOLDERS
 from tenure.core.omissions import bounded, omission
-from tenure.core.permissions import is_within
+from tenure.core.permissions import Permissions, is_within
 from tenure.core.skills import Skill
 from tenure.core.text import well_formed
 from tenure.hosting.config import ContextConfig
@@ -47,13 +48,13 @@ class Observation:
 class Surroundings:
     def __init__(
         self,
-        directory: str,
+        permissions: Permissions,
         roots: Sequence[str],
-        home: str,
         config: ContextConfig,
         files: FileCache,
     ) -> None:
-        self._directory, self._home, self._files = directory, home, files
+        self._permissions, self._files = permissions, files
+        self._directory = directory = permissions.directory
         self._folders = _from_project_root(directory, roots)
         self._root = self._folders[0]
         self._environment = f"Working directory: {directory}\nPlatform: {platform.system()}"
@@ -81,10 +82,9 @@ class Surroundings:
         sources["instructions"] = await self._instructions(omissions)
         if nested:
             sources |= await self._nested_instructions(nested, window, omissions)
-        skills = sorted((await self._skills(omissions)).items())
         sources["skills"] = _listing(
             "Skills that the skill tool loads. Load one before a task that it fits:",
-            [(name, skill.description) for name, skill in skills],
+            _listed_skills(await self._skills(omissions), omissions),
         )
         sources["reference directories"] = _listing(
             "Other directories that you may read:", self._references.items()
@@ -98,9 +98,7 @@ class Surroundings:
     async def skills(self) -> dict[str, Skill]:
         return await self._skills([])
 
-    def instruction_folders(
-        self, paths: Iterable[str], is_hidden: Callable[[str], bool]
-    ) -> list[str]:
+    def instruction_folders(self, paths: Iterable[str]) -> list[str]:
         """The folders on the way to these paths that have instructions of their own.
 
         Not those whose instructions are always shown, or that permission rules keep from the model.
@@ -109,8 +107,9 @@ class Surroundings:
         found = []
         for folder in folders:
             files = (f"{folder}/{name}" for name in INSTRUCTION_FILES)
-            present = list(filter(os.path.lexists, files))
-            if present and not any(map(is_hidden, [*present, *map(os.path.realpath, present)])):
+            present = [file for file in files if os.access(file, os.F_OK, follow_symlinks=False)]
+            names = [*present, *map(os.path.realpath, present)]
+            if present and not any(map(self._permissions.hides, names)):
                 found.append(folder)
         return found[-INSTRUCTION_FOLDERS:]
 
@@ -118,12 +117,12 @@ class Surroundings:
         path = os.path.normpath(os.path.join(self._directory, path))
         if not is_within(path, self._root) or path != well_formed(path):
             return
-        folder = self._root
-        for name in path.removeprefix(self._root).strip("/").split("/"):
-            folder = os.path.normpath(os.path.join(folder, name))
+        folder = self._root.rstrip("/")
+        for name in filter(None, path.removeprefix(folder).split("/")):
+            folder = f"{folder}/{name}"
             if folder in self._folders:
                 continue
-            if name in SKIPPED_FOLDERS or not os.path.isdir(folder) or os.path.islink(folder):
+            if name in SKIPPED_FOLDERS or not _is_real_folder(folder):
                 return
             yield folder
 
@@ -170,14 +169,14 @@ class Surroundings:
     async def _instructions_in(self, folder: str) -> Instructions:
         for name in INSTRUCTION_FILES:
             path = f"{folder}/{name}"
-            if text := await self._files.get(read_text, path, self._root, self._home):
+            if text := await self._files.get(read_text, path, self._root, self._permissions):
                 return Instructions(path, text)
         return Instructions()
 
     async def _skills(self, omissions: list[pb.Omission]) -> dict[str, Skill]:
         skills: dict[str, Skill] = {}
         for folder, boundary in self._skill_folders:
-            found = await self._files.get(read_skills, folder, boundary, self._home)
+            found = await self._files.get(read_skills, folder, boundary, self._permissions)
             if found:
                 skills |= {skill.name: skill for skill in found.skills}
                 omissions += found.omissions
@@ -188,6 +187,28 @@ def paths_in_command(command: str) -> list[str]:
     """Its first words, any of which may be a path: `cd pkg`, `pytest pkg/tests`, `--dir=pkg`."""
     words = dict.fromkeys(COMMAND_WORD.findall(command[:COMMAND_CHARACTERS]))
     return list(itertools.islice(words, COMMAND_WORDS))
+
+
+def _is_real_folder(path: str) -> bool:
+    """A link to a folder is not one."""
+    try:
+        return stat.S_ISDIR(os.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
+def _listed_skills(
+    skills: dict[str, Skill], omissions: list[pb.Omission]
+) -> Iterator[tuple[str, str]]:
+    """Names with descriptions, until they take as much room as an instruction file may."""
+    room = limits.INSTRUCTION_BYTES
+    for name, skill in sorted(skills.items()):
+        room -= len(f"- {name}: {skill.description}\n".encode())
+        if room < 0:
+            reason = "the list of skills is over the limit of 256 KiB"
+            omissions.append(omission(f"the skills from {name} on", reason))
+            return
+        yield name, skill.description
 
 
 def _listing(heading: str, entries: Iterable[tuple[str, str]]) -> str:

@@ -23,6 +23,7 @@ from tenure.store.log import Log
 
 T = TypeVar("T")
 
+PATH_CHARACTERS = 4096  # No system takes a longer path, and resolving one takes quadratic time.
 CHANGE_BYTES = 200  # What a `FileChange` takes beside its path.
 
 
@@ -153,6 +154,10 @@ class PathTool(Tool):
     """A tool that works on a file or a folder."""
 
     path: str
+
+    def full_path(self, directory: str) -> str:
+        """The path as the call names it, from the root and with its links left as they are."""
+        return os.path.join(directory, os.path.expanduser(self.path))
 
 
 def open_regular(path: str) -> io.BufferedReader:

@@ -14,7 +14,7 @@ from tenure.core.edits import EDITED_BYTES, EditRefused, NoMatch, edited, in_sty
 from tenure.core.encoding import LEGACY_ENCODINGS, NotText, TextFile, decode
 from tenure.core.files import media_type
 from tenure.core.near_match import describe_near_match
-from tenure.core.permissions import is_secret
+from tenure.core.permissions import Verdict, is_secret
 from tenure.runner.tools.base import Effects, Image, PathTool, Scope, ToolError, open_regular
 from tenure.runner.tools.pools import FILES, Steps, run_in_slices
 from tenure.runner.tools.text_files import TextBlocks
@@ -106,6 +106,8 @@ class FileWriter(PathTool):
         return await scope.in_thread(self.work, scope)
 
     def work(self, scope: Scope) -> str:
+        if os.path.realpath(scope.path) != scope.path:
+            raise ToolError(f"Nothing was written: {self.path} now leads through a new link.")
         data, report = self.outcome(scope.path)
         scope.stop.check()  # It may have waited for a thread since it was last asked.
         replace_file(Path(scope.path), data, scope.effects)
@@ -140,6 +142,14 @@ def _sample_of(path: str) -> TextFile:
         return TextFile("")
 
 
+class _Missed(ToolError):
+    """An edit's `old` is not in the file."""
+
+    def __init__(self, path: str, file: TextFile) -> None:
+        super().__init__(f"`old` does not occur in {path}.")
+        self.file = file
+
+
 class Edit(FileWriter):
     """Replace exact text in a file. The text must occur once, unless `all` is set."""
 
@@ -148,6 +158,19 @@ class Edit(FileWriter):
     old: str = Field(min_length=1, description="The text to replace, with its whitespace.")
     new: str
     all: bool = Field(False, description="Replace every occurrence.")
+
+    def work(self, scope: Scope) -> str:
+        try:
+            return super().work(scope)
+        except _Missed as missed:
+            # A near match quotes the file, and consent to edit it is not consent to read it.
+            named = os.path.normpath(self.full_path(scope.permissions.directory))
+            reading = scope.permissions.judge_path("read", scope.path, named=named, read_only=True)
+            if reading is not Verdict.ALLOW:
+                raise
+            near = describe_near_match(missed.file.lines_text, self.old)
+        advice = "" if near else ", and nor does anything like it; read the file again"
+        raise ToolError(f"`old` does not occur in {self.path}{advice}.", near)
 
     def outcome(self, path: str) -> tuple[bytes, str]:
         with open_regular(path) as opened:
@@ -160,9 +183,7 @@ class Edit(FileWriter):
         except NotText as why:
             raise ToolError(f"{self.path} {why}") from None
         except NoMatch:
-            near = describe_near_match(file.lines_text, self.old)
-            advice = "" if near else ", and nor does anything like it; read the file again"
-            raise ToolError(f"`old` does not occur in {self.path}{advice}.", near) from None
+            raise _Missed(self.path, file) from None
         except EditRefused as why:
             raise ToolError(f"{self.path} was not changed: {why}") from None
         return data, f"Made {count} replacement{'s' * (count > 1)} in {self.path}."

@@ -5,11 +5,12 @@ the call runs, and the call runs only if the two are the same.
 """
 
 import os
+import stat
 
 from tenure.core import limits
 from tenure.core.diffs import replacement, unified_diff
 from tenure.core.encoding import NotText, decode
-from tenure.core.permissions import Permissions, is_secret
+from tenure.core.permissions import Permissions, is_secret, is_within
 from tenure.core.text import one_line, well_formed
 from tenure.runner.tools.base import ToolError, open_regular
 from tenure.runner.tools.files import Edit, Write
@@ -40,11 +41,19 @@ def preview(tool: Write | Edit, path: str, permissions: Permissions) -> bytes:
     return replacement(path, f"replaces {where}; {what}", tool.old, tool.new).encode()
 
 
+def _is_private(tool: Write | Edit, path: str, permissions: Permissions) -> bool:
+    named = os.path.normpath(tool.full_path(permissions.directory))
+    if any(is_secret(each) or permissions.hides(each) for each in (path, named)):
+        return True
+    # Keys and tokens, as in ~/.ssh or ~/.netrc, are in files that other users cannot read.
+    return not is_within(path, permissions.directory) and not os.lstat(path).st_mode & stat.S_IROTH
+
+
 def _diff(tool: Write | Edit, path: str, permissions: Permissions) -> bytes:
     before = None
     if os.path.lexists(path):
-        # A diff is stored, and a request to write a secret must not copy the old one there.
-        if is_secret(path) or is_secret(tool.path) or permissions.hides(path):
+        # A diff is stored before anyone has agreed, so it must not copy a secret into the log.
+        if _is_private(tool, path, permissions):
             raise _NotShown(f"is private ({os.lstat(path).st_size} bytes)")
         with open_regular(path) as file:
             data = file.read(COMPARED_BYTES + 1)

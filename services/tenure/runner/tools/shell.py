@@ -18,6 +18,7 @@ from tenure.runner.tools.pools import SCANS
 
 DEFAULT_TIMEOUT_S = 120
 MAX_TIMEOUT_S = 86_400
+COMMAND_BYTES = 128 * limits.KIB - 1  # Linux starts no program with a longer argument.
 RENDERED_AT_ONCE_BYTES = 4 * limits.KIB  # Any more is left to a thread.
 
 # Standard input is a socket whose other end only the runner holds. It closes however the runner

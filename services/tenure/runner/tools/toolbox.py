@@ -21,6 +21,7 @@ from tenure.llm.lowering import is_json_object
 from tenure.runner import spans
 from tenure.runner.sources import Surroundings, paths_in_command
 from tenure.runner.tools.base import (
+    PATH_CHARACTERS,
     Effects,
     Library,
     PathTool,
@@ -35,11 +36,14 @@ from tenure.runner.tools.offer import BUILT_IN, Offer, Task
 from tenure.runner.tools.pools import SCANS
 from tenure.runner.tools.previews import CHANGED_SINCE, preview
 from tenure.runner.tools.revert import Revert
-from tenure.runner.tools.shell import Bash
+from tenure.runner.tools.shell import COMMAND_BYTES, Bash
 from tenure.runner.tools.snapshots import Snapshots
 
 SomeTool = TypeVar("SomeTool", bound=Tool)
 Outcome = tuple[pb.ToolEnded, list[bytes]]  # With the content that it refers to.
+
+# Looking at this many folders costs less than handing the work to a thread.
+FOLDERS_IN_PLACE = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +71,8 @@ class Toolbox:
 
     def repair(self, call: pb.ToolCall) -> None:
         """Correct a model's call in place. This must come before it is stored or judged."""
+        if call.name in self._offer.names and _is_exact(call):
+            return
         call.name = repair_name(call.name, self._offer.known_names)
         if schema := self._offer.schema_of(call.name):
             call.arguments = repair_arguments(call.arguments, schema)
@@ -125,11 +131,15 @@ class Toolbox:
         result.error = well_formed(error[: limits.TOOL_ERROR_CHARACTERS])
         spans.end_tool(span, result)
         effects.ended.result.MergeFrom(result)
-        if prepared.paths:
-            find = self._surroundings.instruction_folders
-            folders = await scope.in_thread(find, prepared.paths, self._permissions.hides)
-            effects.ended.instruction_folders.extend(folders)
+        effects.ended.instruction_folders.extend(await self._instruction_folders(prepared, scope))
         return effects.ended, [*effects.contents, whole] if whole else effects.contents
+
+    async def _instruction_folders(self, prepared: _Prepared, scope: Scope) -> list[str]:
+        """This takes a few `stat` calls for each folder on the paths, and opens no file."""
+        find, paths = self._surroundings.instruction_folders, prepared.paths
+        if sum(1 + path.count("/") for path in paths) <= FOLDERS_IN_PLACE:
+            return find(paths)
+        return await scope.in_thread(find, paths)
 
     async def _diff(self, prepared: _Prepared) -> bytes:
         assert prepared.preview is not None
@@ -177,6 +187,8 @@ class Toolbox:
         return _Prepared(Intent(subject, True, needs_consent=_asks(judge(subject))), tool.run)
 
     def _command(self, tool: Bash) -> _Prepared:
+        if len(tool.command.encode()) > COMMAND_BYTES:
+            raise ToolError("The command is over the limit of 128 KiB. Put long text in a file.")
         intent = Intent(
             tool.command, needs_consent=_asks(self._permissions.judge_command(tool.command))
         )
@@ -186,16 +198,18 @@ class Toolbox:
     def _outside(
         self, call: pb.ToolCall, rule_name: str, default: Verdict, performer: Performer
     ) -> Intent:
-        """Of a tool whose arguments mean nothing here."""
+        """The intent of a call to an MCP or client tool, whose effects the runner cannot tell."""
         _arguments(call)
         if not is_json_object(call.arguments or "{}"):  # Python reads more than other languages do.
             raise ToolError("The arguments are not valid JSON.")
-        asks = _asks(self._permissions.judge(rule_name, call.arguments, default))
+        asks = _asks(self._permissions.judge_arguments(rule_name, call.arguments, default))
         return Intent(call.arguments, needs_consent=asks, whole_tool=True, performer=performer)
 
     def _judge_path(self, tool: PathTool) -> Intent:
+        if len(tool.path) > PATH_CHARACTERS:
+            raise ToolError(f"The path is over the limit of {PATH_CHARACTERS} characters.")
         try:
-            named = os.path.join(self._permissions.directory, os.path.expanduser(tool.path))
+            named = tool.full_path(self._permissions.directory)
             path = os.path.realpath(named)
             path.encode()
         except (ValueError, OSError) as error:
@@ -212,6 +226,17 @@ def _asks(verdict: Verdict) -> bool:
     if verdict is Verdict.DENY:
         raise ToolError(notes.FORBIDDEN)
     return verdict is Verdict.ASK
+
+
+def _is_exact(call: pb.ToolCall) -> bool:
+    """Whether a built-in tool takes the call as it is. Most calls are, and this is quick to see."""
+    if call.name == Task.tool_name:  # Its class does not know the names of the agents.
+        return False
+    try:
+        BUILT_IN[call.name].model_validate_json(call.arguments, strict=True)
+    except ValidationError:
+        return False
+    return True
 
 
 def _arguments(call: pb.ToolCall) -> dict[str, Any]:
