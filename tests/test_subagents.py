@@ -39,6 +39,12 @@ async def child_of(chat):
     return delegated.event.tool_delegated.child.session_id
 
 
+async def test_an_answer_that_took_several_requests_reaches_the_parent_whole(chat, subagents):
+    earlier = Reply("I will look.", calls=[Call("glob", pattern="*")])
+    subagents["a"] = [earlier, Reply("one", finish="length"), Reply(" two", cut=True), " three"]
+    assert await chat.call(task("a")) == ["one two three"]
+
+
 async def test_subagents_answer_their_parent_and_count_in_its_usage(chat, client, subagents):
     subagents |= {"a": [Reply(calls=[task("b")]), "from a"], "b": ["from b"], "c": [Refusal(401)]}
     first, failed, unknown = await chat.call(task("a"), task("c", "reader"), task("d", "nobody"))

@@ -20,8 +20,15 @@ FAILING = Reply(calls=[Call("read", path="missing")])
     [
         *(
             ("chat", {"choices": [{"delta": {"content": "a"}, "finish_reason": reason}]})
-            for reason in ("error", "network_error", "MALFORMED_FUNCTION_CALL", "aborted")
+            for reason in (
+                *("error", "network_error", "MALFORMED_FUNCTION_CALL", "aborted", "OTHER"),
+                *("TOO_MANY_TOOL_CALLS", "MISSING_THOUGHT_SIGNATURE"),
+            )
         ),
+        ("chat", {"choices": [{"finish_reason": "error", "native_finish_reason": "tool_use"}]}),
+        ("chat", {"choices": [{"delta": {"content": "a"}, "error": {"message": "oops"}}]}),
+        ("chat", {"object": "error", "message": "oops", "code": 500}),
+        ("chat", {"usage": {"prompt_tokens": float("inf")}}),
         (
             "chat",
             {"choices": [{"finish_reason": "stop", "native_finish_reason": "MALFORMED_CALL"}]},
@@ -35,6 +42,33 @@ def test_an_answer_that_broke_is_worth_a_retry(protocol, event):
     with pytest.raises(ModelError) as error:
         decode(sse(event) + b"data: [DONE]\n\n", protocol=protocol)
     assert error.value.transient
+
+
+def finished(*reasons):
+    return [{"choices": [{"finish_reason": reason}]} for reason in reasons]
+
+
+def incomplete(details):
+    return [{"type": "response.incomplete", "response": {"incomplete_details": details}}]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "events", "finish"),
+    [
+        *(
+            ("chat", finished(reason), pb.FINISH_CONTENT_FILTER)
+            for reason in ("SPII", "LANGUAGE", "ESCALATION", "guardrail_intervened", "ERROR_TOXIC")
+        ),
+        ("chat", finished("length", "stop"), pb.FINISH_LENGTH),
+        ("chat", finished("CONTINUATION"), pb.FINISH_LENGTH),
+        ("chat", finished("eos_token"), pb.FINISH_STOP),
+        ("responses", incomplete({"reason": "steered"}), pb.FINISH_LENGTH),
+        ("responses", incomplete({"reason": None}), pb.FINISH_LENGTH),
+        ("responses", incomplete({"reason": "content_filter"}), pb.FINISH_CONTENT_FILTER),
+    ],
+)
+def test_only_a_whole_answer_has_stopped(protocol, events, finish):
+    assert decode(sse(*events) + b"data: [DONE]\n\n", protocol=protocol).finish == finish
 
 
 def stopped(reason):

@@ -8,9 +8,12 @@ import pytest
 from tenure import v1 as pb
 from tenure.client import tool
 from tenure.core import limits, notes
+from tenure.hosting.config import ModelConfig, ProviderConfig
+from tenure.hosting.models import Model
 from tenure.llm.errors import ModelError, Overflow, refusal, retry_delay_s
 from tenure.testing import Call, Refusal, Reply
-from tests.support.chat import FIRST, PNG, Chat, compact, fill
+from tests.conftest import KEY
+from tests.support.chat import FIRST, PNG, compact, fill
 from tests.support.prose import english
 from tests.test_protocols import GLOB, block, sse
 
@@ -23,11 +26,6 @@ def lookup(id: Literal["choice", "another"]) -> str:
 @tool
 def other() -> str:
     return ""
-
-
-@pytest.fixture
-def chat_with(client, model, directory):
-    return lambda name, **settings: Chat.create(client, model, directory, model=name, **settings)
 
 
 async def remedies(chat):
@@ -102,7 +100,8 @@ async def test_a_guess_that_did_not_help_is_taken_back(chat_with):
     chat = await chat_with("anthropic/m")
     chat.script(lambda r: Refusal(400, "no") if r.body["max_tokens"] > 10_000 else "ok")
     await chat.run()
-    assert ["cache_control" in request.body for request in chat.requests] == [True, False, True]
+    hinted = ["cache_control" in request.body for request in chat.requests]
+    assert hinted == [True, True, False, True]
 
 
 async def test_guesses_are_bounded_and_forgotten_when_none_helps(chat):
@@ -166,6 +165,9 @@ async def test_the_one_tool_that_a_refusal_names_is_left_out_and_the_user_is_tol
     [
         (404, "The model `gpt-5` does not exist", "tenure run --model"),
         (404, "model: claude-sonnet-4-5", "tenure run --model"),
+        (404, "models/gemini-1.5-pro is not found for API version v1beta", "tenure run --model"),
+        (404, "No endpoints found for vendor/retired.", "tenure run --model"),
+        (400, "Budget has been exceeded! Current cost: 7, Max budget: 5", "add credit"),
         (400, "The model `a` has been decommissioned", "tenure run --model"),
         (400, "Your credit balance is too low", "add credit"),
         (400, "API key not valid. Please pass a valid API key.", "check the API key"),
@@ -257,11 +259,27 @@ async def test_compact_mends_a_history_with_text_that_is_refused(
     assert ("never push" in chat.requests[-1].texts("user")[0]) == (where != "first prompt")
 
 
-async def test_compact_gives_nothing_up_if_every_request_is_refused(new_chat):
+@pytest.mark.parametrize(
+    "refused",
+    [Refusal(403, "<html>You have been blocked</html>"), Refusal(451), Refusal(500), Reply()],
+    ids=["firewall", "451", "crash", "silence"],
+)
+async def test_compact_mends_a_history_whatever_form_the_refusal_takes(chat_with, refused):
+    chat = await chat_with("impatient/m")
+    chat.script(lambda request: refused if b"POISON" in request.raw else "ok")
+    chat.script_summaries(lambda request: refused if b"POISON" in request.raw else FIRST)
+    await chat.run("POISON")
+    assert "`tenure compact`" in (await chat.settled(pb.STATUS_FAILED)).error.message
+    await compact(chat)
+    assert await chat.run() == "ok"
+
+
+@pytest.mark.parametrize("status", [400, 403])
+async def test_compact_gives_nothing_up_if_every_request_is_refused(new_chat, status):
     chat = await new_chat("medium")
     await fill(chat, 3000)
     chat.script(Refusal(410))
-    chat.script_summaries(lambda _: Refusal(400, "closed for today"))
+    chat.script_summaries(lambda _: Refusal(status, "closed for today"))
     await chat.run()
     await compact(chat)
     assert "closed for today" in (await chat.events("compaction_failed"))[-1].error.message
@@ -364,7 +382,13 @@ async def test_claude_through_openrouter_gets_a_cache_hint(chat_with):
 
 
 @pytest.mark.parametrize(
-    ("asked", "least", "most"), [("0", 0.37, 0.5), ("nan", 0.37, 0.5), ("10", 10, 12)]
+    ("asked", "least", "most"),
+    [
+        ("0", 0.37, 0.5),
+        ("nan", 0.37, 0.5),
+        ("10", 10, 12),
+        (f"1 Jan {'9' * 20} 00:00 GMT", 0.37, 0.5),
+    ],
 )
 def test_a_pause_has_a_floor_and_jitter(asked, least, most):
     error = refusal(429, {"retry-after": asked}, json.dumps({}).encode())
@@ -372,3 +396,18 @@ def test_a_pause_has_a_floor_and_jitter(asked, least, most):
     assert len(pauses) > 1
     assert least <= min(pauses) <= max(pauses) <= most
     assert retry_delay_s(ModelError("", delay_s=0), 5) >= 6
+
+
+def test_no_secret_that_a_server_quotes_is_kept():
+    provider = ProviderConfig(base_url="https://a.example/v1?code=in-the-address")
+    settings = ModelConfig(headers={"x-gateway": "Bearer in-a-header"})
+    model = Model("p", "m", provider, settings, key="in-a-variable")
+    quoted = refusal(401, {}, b"bad: in-the-address, in-a-header, in-a-variable")
+    message = quoted.failure(model, pb.ERROR_REASON_MODEL_ERROR).message
+    assert message.endswith("bad: [key], [key], [key]")
+
+
+async def test_a_key_is_hidden_before_a_quotation_is_cut(chat):
+    chat.script(Reply(b"data: " + b"x" * (201 - len(KEY)) + KEY.encode() + b"\n\n"), "ok")
+    assert await chat.run() == "ok"
+    assert KEY[:-2] not in str(await chat.events())

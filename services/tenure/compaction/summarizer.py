@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from opentelemetry import context as otel_context
@@ -16,7 +15,7 @@ from tenure.core.usage import add_usage
 from tenure.hosting.models import Model
 from tenure.llm.diagnosis import Change, diagnose
 from tenure.llm.draft import Draft
-from tenure.llm.errors import Declined, ModelError, Overflow, Rejected, retrying
+from tenure.llm.errors import Declined, EmptyAnswer, ModelError, Overflow, Rejected, retrying
 from tenure.llm.providers import Providers
 from tenure.llm.request import RequestBuilder, setup_for, with_remedies
 from tenure.llm.spans import ChatSpan
@@ -57,9 +56,12 @@ class Summarizer:
                     part, prior, 1 if first else self.model.provider.max_attempts
                 )
                 first = False
-            except (Overflow, Rejected, Declined) as error:
-                if error.transient:
-                    raise
+            except (Overflow, Rejected, Declined, EmptyAnswer) as error:
+                if error.transient or isinstance(error, EmptyAnswer):
+                    if not insist:
+                        raise
+                    # Some text makes a server crash or fall silent. Or it does so for any request.
+                    await self._probe("")
                 refusals += [] if isinstance(error, Overflow) else [error]
                 passes.put_back(part + SEPARATOR)
                 refused_tokens = min(request_tokens, count_tokens(summary_prompt(part, prior)))
@@ -81,11 +83,20 @@ class Summarizer:
         """The provider must take some request. Otherwise the history is not what it refuses, and
         nothing is to be given up."""
         if prior:
-            with suppress(Rejected, Declined):
-                await self._ask(summary_prompt(notes.REFUSED_PART, prior))
+            try:
+                await self._probe(prior)
                 return prior + SEPARATOR + notes.REFUSED_PART
-        await self._ask(summary_prompt(notes.REFUSED_PART, ""))
+            except (Rejected, Declined, EmptyAnswer) as error:
+                if error.transient:  # The summary so far is too much to lose to an outage.
+                    raise
+        await self._probe("")
         return notes.REFUSED_PART
+
+    async def _probe(self, prior: str) -> None:
+        """Raise unless the provider answers a request that has none of the conversation."""
+        draft = await self._ask(summary_prompt(notes.REFUSED_PART, prior))
+        if not draft.text.whole().strip():
+            raise EmptyAnswer("the summary was blank")
 
     async def _fold(self, part: str, prior: str, attempts: int) -> str:
         summary = ""
@@ -97,7 +108,7 @@ class Summarizer:
             if draft.finish != pb.FINISH_LENGTH and (is_shaped(summary) or not summary):
                 break
         if not summary:
-            raise ModelError("the summary was blank")
+            raise EmptyAnswer("the summary was blank")
         return summary
 
     async def _ask(self, prompt: str) -> Draft:

@@ -5,7 +5,9 @@ that one of them has changed can catch the other up, at any time and any number 
 """
 
 import json
+from collections.abc import Sequence
 from copy import copy
+from itertools import takewhile
 from math import inf
 
 from tenure import v1 as pb
@@ -120,6 +122,16 @@ def budget_cut(parent: pb.Session, child: pb.Session) -> list[pb.Event]:
     if budget == child.budget:
         return []
     return [pb.Event(session_updated=pb.SessionUpdated(budget=budget))]
+
+
+def final_text(newest_first: Sequence[pb.AnswerEnded]) -> str:
+    """A child's last answer, with the pieces before it that were cut or paused."""
+    unfinished = takewhile(
+        lambda answer: answer.HasField("retry") or answer.finish == pb.FINISH_PAUSED,
+        newest_first[1:],
+    )
+    pieces = [*newest_first[:1], *unfinished]
+    return "".join(part.text for answer in reversed(pieces) for part in answer.parts)
 
 
 def trouble_of(child: pb.Session) -> str:

@@ -6,6 +6,7 @@ patterns here only save requests.
 """
 
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,6 +15,7 @@ from tenure import v1 as pb
 from tenure.core import notes
 from tenure.core.quirks import Quirk
 from tenure.llm.errors import (
+    MESSAGE_CHARACTERS,
     CutAnswer,
     Declined,
     EmptyAnswer,
@@ -36,8 +38,8 @@ class Change:
     drops_media: bool = False
     drops_signatures: bool = False
 
-    def of(self, model: str) -> "Change":
-        remedy = pb.Remedy(model=model)
+    def of(self, model: str, refusal_checksum: int) -> "Change":
+        remedy = pb.Remedy(model=model, refusal_checksum=refusal_checksum)
         remedy.MergeFrom(self.remedy)
         return replace(self, remedy=remedy)
 
@@ -50,13 +52,20 @@ NO_MEDIA = Change(pb.Remedy(description="without the images and PDFs so far"), d
 NO_SIGNATURES = Change(
     pb.Remedy(description="without the signed reasoning so far"), drops_signatures=True
 )
+UNCHANGED = Change(pb.Remedy(description="unchanged", guess=True))
 OTHER_PROTOCOL = _quirks("in OpenAI's other protocol", Quirk.OTHER_PROTOCOL)
 OWN_REASONING = _quirks("without other models' reasoning", Quirk.OWN_REASONING_ONLY)
 
+# A path alone is not enough: proxies quote theirs in refusals of any kind.
+WRONG_PROTOCOL = words(
+    r"\b(use|only|switch)\b.{0,40}(v1/responses|responses api|chat/completions)"
+    r"|(v1/responses|responses api) is (not|un)|not a chat model"
+    r"|operation (is unsupported|does not work)"
+)
 # The words of a refusal, and what they point to. Where several match, they are tried in this order.
 POINTERS = [
-    (words(r"/v1/responses|responses api|chat/completions"), OTHER_PROTOCOL),
     (words(r"image|pdf|\b(document|vision|media)\b|multimodal|media_type|file_data"), NO_MEDIA),
+    (WRONG_PROTOCOL, OTHER_PROTOCOL),
     (
         words(r"missing.{0,20}thought.signature|thought.signature.{0,20}(missing|required)"),
         _quirks("with placeholder signatures", Quirk.THOUGHT_SIGNATURES),
@@ -111,7 +120,8 @@ FEW_OPTIONS = (Quirk.NO_STREAM_OPTIONS, Quirk.NO_REASONING_OPTIONS, Quirk.NO_CAC
 
 ABOUT_THE_BODY = words(r"item|image|tool")  # Some servers answer 404 to these too.
 OUTPUT_LIMIT = words(r"max_\w*tokens|max.?tokens|(output|completion) tokens")
-NUMBER = re.compile(r"\b\d{3,7}\b")
+NUMBER = re.compile(r"\b\d{3,7}\b(?!-\d)")  # Not the year of a date.
+REQUEST_ID = re.compile(r"\b(?=[\w-]{0,40}\d)[\w-]{16,}")
 TOOL_NUMBER = words(r"(?:tools|function_declarations)[.\[](\d{1,4})\b(?!\]\.function_declarations)")
 
 
@@ -131,15 +141,20 @@ def diagnose(
     no difference is passed over. `optional_tools` are those that may be left out.
     """
 
+    checksum = _checksum(error, setup)
+
     @cache
     def refused() -> set[bytes]:
-        """This request, and the one that a new guess starts from."""
-        nothing = (Change(pb.Remedy(model=model, guess=guess)) for guess in (False, True))
-        return set(map(request_with, nothing))
+        """This request, and those that are left once a new remedy has taken earlier ones back."""
+        nothing = Change(pb.Remedy())
+        empty = (nothing.of(model, 0), nothing.of(model, checksum), UNCHANGED.of(model, checksum))
+        return set(map(request_with, empty))
 
     def is_new(change: Change) -> bool:
         if any(change.remedy.description == earlier.description for earlier in tried):
             return False
+        if change.remedy.description == UNCHANGED.remedy.description:
+            return not tried
         if change.remedy.compact:
             return may_compact
         return bool(change.remedy.note) or request_with(change) not in refused()
@@ -147,7 +162,19 @@ def diagnose(
     if len(tried) >= MAX_REMEDIES:
         return None
     changes = _changes(error, setup, optional_tools, guessing=bool(tried) and tried[-1].guess)
-    return next(filter(is_new, (change.of(model) for change in changes)), None)
+    return next(filter(is_new, (change.of(model, checksum) for change in changes)), None)
+
+
+def _checksum(error: ModelError, setup: pb.RequestSetup) -> int:
+    """The same for refusals that say the same. One tool's number may pass to the next tool."""
+    wording = str(error)[:MESSAGE_CHARACTERS]
+    said = (REQUEST_ID.sub("", wording), *_tools_by_number(wording, setup))
+    return zlib.crc32(" ".join(said).encode(errors="replace"))
+
+
+def _tools_by_number(clues: str, setup: pb.RequestSetup) -> list[str]:
+    numbers = set(map(int, TOOL_NUMBER.findall(clues)))
+    return [tool.name for number, tool in enumerate(setup.tools) if number in numbers]
 
 
 def _changes(
@@ -163,7 +190,7 @@ def _changes(
         case Declined() if "reasoning_extraction" in str(error):
             yield OWN_REASONING
         case NoSuchRoute() if not (guessing or ABOUT_THE_BODY.search(error.clues)):
-            if setup.protocol == "responses":
+            if setup.protocol == "responses" or WRONG_PROTOCOL.search(error.clues):
                 yield OTHER_PROTOCOL
         case Rejected():
             yield from _pointed_to(error.clues, setup, optional_tools)
@@ -174,14 +201,11 @@ def _changes(
 def _pointed_to(
     clues: str, setup: pb.RequestSetup, optional_tools: Collection[str]
 ) -> Iterator[Change]:
-    numbers = set(map(int, TOOL_NUMBER.findall(clues)))
-    quoted = set(re.findall(r"""['"`]([\w-]+)['"`]""", clues))
-    faulty = [
-        tool.name
-        for number, tool in enumerate(setup.tools)
-        if tool.name in optional_tools and (number in numbers or tool.name in quoted)
-    ]
-    if faulty:
+    # A model's name may have words such as "vision" and "thinking" in it.
+    clues = re.sub(rf"(?<![\w-]){re.escape(setup.model_id)}(?![\w-])", "", clues)
+    named = {*_tools_by_number(clues, setup), *re.findall(r"""['"`]([\w-]+)['"`]""", clues)}
+    offered = (tool.name for tool in setup.tools if tool.name in optional_tools)
+    if faulty := [name for name in offered if name in named]:
         yield _without_tools(faulty)
     if OUTPUT_LIMIT.search(clues):
         numbers = set(map(int, NUMBER.findall(clues)))
@@ -191,6 +215,7 @@ def _pointed_to(
 
 
 def _guesses(setup: pb.RequestSetup, optional_tools: Collection[str]) -> Iterator[Change]:
+    yield UNCHANGED  # Otherwise a stray refusal would make the first guess look right.
     yield _quirks("with the strictest form of the history", *STRICT_HISTORY, guess=True)
     yield NO_MEDIA
     yield _quirks("with no reasoning in the history", *NO_REASONING, guess=True)

@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
+from yarl import URL
+
 from tenure import v1 as pb
 from tenure.core.text import one_line, well_formed
 from tenure.hosting.models import Model
@@ -18,6 +20,7 @@ T = TypeVar("T")
 
 MAX_DELAY_S = 120
 ERROR_WIDTH = 400
+SHORTEST_SECRET = 8
 MESSAGE_CHARACTERS = 4000  # Some servers quote the whole request. Only this much is searched.
 
 TRANSIENT_STATUSES = frozenset({408, 409, 429})
@@ -32,31 +35,39 @@ def words(pattern: str) -> re.Pattern[str]:
 
 TRANSIENT = words(r"overloaded|server_error|rate_limit|timeout|unavailable|api_error|internal")
 BAD_KEY = words(r"api[ _]key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key")
-NO_CREDIT = words(r"insufficient[ _](quota|balance|credits?|funds)|credit balance|billing_")
+NO_CREDIT = words(
+    r"insufficient[ _](quota|balance|credits?|funds)|credit balance|billing_|max budget"
+)
 NO_SUCH_MODEL = words(
     r"model_not_found|DeploymentNotFound|(invalid|unknown|no such) model|not a valid model"
-    r"|model\b.{0,80}(not found|not exist|decommissioned|retired|deprecated)|^model: "
+    r"|\bmodels?[ /](\S{1,120} )?((is|was|has been|does) )?"
+    r"(not found|not exist|decommissioned|retired|deprecated|no longer)"
+    r"|^model: |^no endpoints found for"
 )
 POLICY = words(
     r"content[ _](filter|policy|management)|usage polic|_policy\b|exists risk|inspection"
 )
+# Some servers refuse a request when it is the model's answer to it that they cannot parse.
+UNPARSED_ANSWER = words(r"tool_use_failed|output_parse_failed|(parsing|to parse) tool call")
 
-# How servers are known to say that a request is too long,
+# How servers are known to say that a request is too long.
 OVERFLOW = words(
     r"context_length_exceeded|exceed_context_size|prompt (is )?too long"
     r"|exceeds? (the )?(available )?context (window|size|limit)|maximum (context|prompt) length is"
     r"|input tokens exceed|context length is only|longer than the context length"
     r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with"
 )
-# and the stuff of other such wordings, unless they are about something else that has a limit.
+# Other wordings are known by a word of SIZE, one of EXCESS, and none of OTHER_LIMITS.
 SIZE = words(r"context|prompt|input|token")
 EXCESS = words(r"too (long|large|many)|exceed|longer than")
 OTHER_LIMITS = words(
     r"image|pdf|tool|function|call_id|string|max_\w*tokens|output|rate.?limit|quota|deadline"
+    r"|throttl|please wait|per (second|minute|hour|day|month)|daily|monthly"
 )
 STATED_WINDOW = words(
-    r"(?:length is(?: only)?|context (?:size|length) \(|configured limit of|tokens allowed \("
-    r"|model with|tokens >|token limit:|while limit is) ?(\d[\d,]{2,10})\b"
+    r"(?:(?:context|maximum \w+) length is(?: only)?|context (?:size|length) \(|configured limit of"
+    r"|tokens allowed \(|model with|(?:tokens|\d) >|token limit:|while limit is)"
+    r" ?(\d[\d,]{2,10})\b"
 )
 
 
@@ -67,9 +78,19 @@ class ModelError(Exception):
         self.delay_s = delay_s
 
     def failure(self, model: Model, reason: pb.ErrorReason.ValueType) -> pb.Failure:
-        cause = str(self).replace(model.key, "[key]") if model.key else str(self)
+        cause = str(self)
+        for secret in _secrets_of(model):  # Servers quote them when they refuse them.
+            cause = cause.replace(secret, "[key]")
         line = one_line(well_formed(cause), ERROR_WIDTH)
         return pb.Failure(reason=reason, message=f"{model.name}: {line}")
+
+
+def _secrets_of(model: Model) -> list[str]:
+    """The key, and whatever in the headers or the address may be one. The longest is first."""
+    query = URL(str(model.provider.base_url)).query
+    values = " ".join([*model.settings.headers.values(), *query.values()]).split()
+    secrets = [model.key, *(value for value in values if len(value) >= SHORTEST_SECRET)]
+    return sorted(filter(None, secrets), key=len, reverse=True)
 
 
 class Rejected(ModelError):
@@ -135,7 +156,9 @@ def _classify(status: int, message: str, kind: str, text: str, transient: bool) 
         return ModelError(f"add credit to the account; {text}")
     if status == 413 or "request_too_large" in kind:
         return TooManyBytes(text)
-    if status != 429 and (OVERFLOW.search(clues) or (status < 500 and _sounds_too_long(clues))):
+    if UNPARSED_ANSWER.search(clues):
+        return ModelError(text, transient=True)
+    if status != 429 and (OVERFLOW.search(clues) or _sounds_too_long(status, clues)):
         return Overflow(text)
     if not transient:
         if NO_SUCH_MODEL.search(clues):
@@ -143,10 +166,13 @@ def _classify(status: int, message: str, kind: str, text: str, transient: bool) 
             return ModelError(f"{advice}; {text}")
         if POLICY.search(clues) and "image" not in kind:
             return Declined(text)
-    if status in (401, 403) or BAD_KEY.search(clues):
+    if status == 401 or BAD_KEY.search(clues):
         return ModelError(f"check the API key; {text}", transient=transient)
     if status not in REQUEST_AT_FAULT:
-        return ModelError(text, transient=transient)
+        if transient or status < 400:
+            return ModelError(text, transient=transient)
+        # Firewalls and moderation refuse a request for its text, with 403 and rarer statuses.
+        return Declined(f"check the API key; {text}" if status == 403 else text)
     if status in NO_SUCH_ROUTE:
         rejected: Rejected = NoSuchRoute(f"check base_url and the model's name; {text}")
     else:
@@ -155,7 +181,9 @@ def _classify(status: int, message: str, kind: str, text: str, transient: bool) 
     return rejected
 
 
-def _sounds_too_long(clues: str) -> bool:
+def _sounds_too_long(status: int, clues: str) -> bool:
+    if status not in (0, 400, 416, 422):  # The token in a 401 or a 403 is of another kind.
+        return False
     return bool(SIZE.search(clues) and EXCESS.search(clues) and not OTHER_LIMITS.search(clues))
 
 
@@ -203,6 +231,6 @@ def _asked_delay(headers: Mapping[str, str]) -> float | None:
         return float(headers["retry-after-ms"]) / 1000
     with suppress(KeyError, ValueError):
         return float(headers["retry-after"])
-    with suppress(KeyError, ValueError, TypeError):
+    with suppress(KeyError, ValueError, TypeError, OverflowError):
         return (parsedate_to_datetime(headers["retry-after"]) - datetime.now(UTC)).total_seconds()
     return None

@@ -4,17 +4,29 @@ from tenure import v1 as pb
 from tenure.llm.errors import ModelError, Overflow, words
 
 OUT_OF_WINDOW = words(r"context_window")
-BROKEN = words(r"error|malformed|unexpected|abort|cancel|timeout|deadline|insufficient")
+BROKEN = words(
+    r"error(?!_toxic)|malformed|unexpected|abort|cancel|timeout|deadline|insufficient"
+    r"|missing|too_many|^other$"
+)
 FINISHES = [
-    (words(r"length|max_\w*tokens|max_messages"), pb.FINISH_LENGTH),
+    (words(r"length|max_\w*tokens|max_messages|incomplete|continuation"), pb.FINISH_LENGTH),
     (
         words(
             r"filter|refusal|schema_enforcement|safety|recitation|blocklist|prohibited|sensitive"
+            r"|guardrail|toxic|^(spii|language|escalation)$"
         ),
         pb.FINISH_CONTENT_FILTER,
     ),
     (words(r"^pause_turn$"), pb.FINISH_PAUSED),
     (words(r"^(tool_calls|tool_use|function_call)$"), pb.FINISH_TOOL_CALLS),
+]
+BEST_FIRST = [
+    pb.FINISH_UNSPECIFIED,
+    pb.FINISH_STOP,
+    pb.FINISH_TOOL_CALLS,
+    pb.FINISH_PAUSED,
+    pb.FINISH_LENGTH,
+    pb.FINISH_CONTENT_FILTER,
 ]
 
 

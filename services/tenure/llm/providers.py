@@ -145,8 +145,8 @@ async def _check(response: aiohttp.ClientResponse) -> None:
             if len(body := body + chunk) > ERROR_BODY_BYTES:
                 break
     if response.status == 200:
-        start = body[:300].decode(errors="replace")
-        raise NoSuchRoute(f"the answer is {content_type}, not a stream; check base_url: {start}")
+        text = body.decode(errors="replace")
+        raise NoSuchRoute(f"the answer is {content_type}, not a stream; check base_url: {text}")
     raise refusal(response.status, response.headers, body)
 
 

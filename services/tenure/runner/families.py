@@ -24,6 +24,7 @@ from tenure.store.sessions import Head
 
 SCAN_S = 2
 LEFT_FOR_S = 0.5
+ANSWER_PIECES = 8  # A last answer is put together from at most this many requests.
 URGENT = frozenset(
     {
         "status_changed",
@@ -99,8 +100,8 @@ class Families:
             return client_commit(parent, family.losing(parent, known, child.usage))
 
         if child.status in STOPPED and not child.children:
-            answers = await self._log.events.latest(child, "answer_ended", 1)
-            text = "".join(part.text for each in answers for part in each.answer_ended.parts)
+            answers = await self._log.events.latest(child, "answer_ended", ANSWER_PIECES)
+            text = family.final_text([each.answer_ended for each in answers])
             result, whole = shorten(text, self._premises.output_bytes(parent))
             result.error = family.trouble_of(child)
             events = family.ending(parent, known, child.usage, result)

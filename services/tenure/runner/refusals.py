@@ -8,7 +8,7 @@ from tenure.core.compaction.budget import MAX_OVERFLOWS, learn_context
 from tenure.core.compaction.meter import Meter
 from tenure.core.history import History
 from tenure.llm.diagnosis import Change, diagnose
-from tenure.llm.errors import Declined, ModelError, Overflow, Rejected, retry_delay_s
+from tenure.llm.errors import Declined, EmptyAnswer, ModelError, Overflow, Rejected, retry_delay_s
 from tenure.llm.request import RequestBuilder, with_remedies
 from tenure.llm.tokens import count_tokens
 from tenure.runner.agent import Setup
@@ -16,6 +16,8 @@ from tenure.runner.tools.offer import BUILT_IN
 
 # With less than this since the last checkpoint, a compaction is not worth a guess.
 WORTH_COMPACTING_BYTES = 4096
+# A 500 may name a cause and still pass by itself. A change made for it would then last for nothing.
+ATTEMPTS_BEFORE_A_CHANGE = 3
 WAY_OUT = "if it is the history that is refused, `tenure compact` takes that out"
 
 
@@ -33,7 +35,11 @@ class FailedRequest:
         error, history, name = self._error, self._history, self._model.name
         ended = pb.AnswerEnded(error=error.failure(self._model, pb.ERROR_REASON_MODEL_ERROR))
         tried = history.remedies.tried_on(name)
-        if change := self._diagnose(tried):
+        # Attempts that changed the request do not use up the patience for an outage.
+        attempt = max(self._attempt - len(tried) - history.overflows, 1)
+        max_attempts = self._model.provider.max_attempts
+        may_pass = error.transient and attempt < min(ATTEMPTS_BEFORE_A_CHANGE, max_attempts)
+        if not may_pass and (change := self._diagnose(tried)):
             ended.remedy.CopyFrom(change.remedy)
             ended.media_refused = change.drops_media
             ended.reasoning_refused = change.drops_signatures
@@ -44,11 +50,9 @@ class FailedRequest:
             refused_tokens = Meter(count_tokens).estimate(history, name, budget)
             ended.learnt_context = learn_context(budget, error.stated_window, refused_tokens)
             return ended, 0  # A compaction comes first.
-        # Attempts that changed the request do not use up the patience for an outage.
-        attempt = max(self._attempt - len(tried) - history.overflows, 1)
-        if error.transient and attempt < self._model.provider.max_attempts:
+        if error.transient and attempt < max_attempts:
             return ended, retry_delay_s(error, attempt)
-        if isinstance(error, Declined | Overflow) or type(error) is Rejected:
+        if isinstance(error, Declined | EmptyAnswer | Overflow) or type(error) is Rejected:
             ended.error.message += f"; {WAY_OUT}"
         return ended, None
 

@@ -778,6 +778,7 @@ class Remedy(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    REFUSAL_CHECKSUM_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As `provider/model`."""
     description: _builtins.str
@@ -790,6 +791,8 @@ class Remedy(_message.Message):
     """The history is compacted first."""
     note: _builtins.str
     """Said to the model, once, as a synthetic message."""
+    refusal_checksum: _builtins.int
+    """A checksum of the refusal's wording. If the next remedy has the same one, this did not help."""
     @_builtins.property
     def quirks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Added to `RequestSetup.quirks`."""
@@ -809,10 +812,11 @@ class Remedy(_message.Message):
         max_output_tokens: _builtins.int = ...,
         compact: _builtins.bool = ...,
         note: _builtins.str = ...,
+        refusal_checksum: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compact", b"compact", "description", b"description", "guess", b"guess", "max_output_tokens", b"max_output_tokens", "model", b"model", "note", b"note", "quirks", b"quirks", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compact", b"compact", "description", b"description", "guess", b"guess", "max_output_tokens", b"max_output_tokens", "model", b"model", "note", b"note", "quirks", b"quirks", "refusal_checksum", b"refusal_checksum", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

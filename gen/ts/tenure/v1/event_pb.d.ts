@@ -923,6 +923,13 @@ export declare type Remedy = Message<"tenure.v1.Remedy"> & {
    * @generated from field: string note = 8;
    */
   note: string;
+
+  /**
+   * A checksum of the refusal's wording. If the next remedy has the same one, this did not help.
+   *
+   * @generated from field: fixed32 refusal_checksum = 9;
+   */
+  refusalChecksum: number;
 };
 
 /**

@@ -13,8 +13,8 @@ from tenure.core import notes
 from tenure.core.markup import escape, tagged
 from tenure.core.quirks import Quirk
 from tenure.llm.draft import Draft
-from tenure.llm.errors import ERROR_WIDTH, ModelError
-from tenure.llm.finishes import finish_of
+from tenure.llm.errors import MESSAGE_CHARACTERS, ModelError
+from tenure.llm.finishes import BEST_FIRST, finish_of
 from tenure.llm.lowering import Entry, Json, Media, System, User
 from tenure.llm.sse import EventReader, parse_json
 
@@ -137,9 +137,9 @@ class Decoder:
                 self.done |= data == b"[DONE]"
                 if data and not self.done:
                     moved |= self.take(parse_json(data))
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            message = f"the stream has a malformed event: {data[:200].decode(errors='replace')}"
-            raise ModelError(message, transient=True) from None
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError, OverflowError):
+            event = data[:MESSAGE_CHARACTERS].decode(errors="replace")
+            raise ModelError(f"the stream has a malformed event: {event}", transient=True) from None
         finally:
             self._draft.settle()
         return moved
@@ -153,15 +153,18 @@ class Decoder:
         self._draft.finish = self._draft.finish or pb.FINISH_STOP
 
     def _finish(self, reason: str, explanation: str = "") -> None:
-        if self._draft.finish != pb.FINISH_CONTENT_FILTER:  # `stop` follows OpenAI's refusals.
-            self._draft.finish = finish_of(reason)
+        """Of several reasons the worst stands: `stop` may follow a refusal or a cut."""
+        finish = finish_of(reason)
+        if BEST_FIRST.index(finish) > BEST_FIRST.index(self._draft.finish):
+            self._draft.finish = finish
             self._draft.why_declined = f"{reason} {explanation}".strip()
 
     def _take_refusal(self, piece: str) -> None:
-        """Of OpenAI's, which streams in place of the text."""
+        """OpenAI streams the explanation of a refusal in pieces, in place of the text."""
         draft = self._draft
         said = draft.why_declined if draft.finish == pb.FINISH_CONTENT_FILTER else ""
-        draft.finish, draft.why_declined = pb.FINISH_CONTENT_FILTER, (said + piece)[:ERROR_WIDTH]
+        draft.finish = pb.FINISH_CONTENT_FILTER
+        draft.why_declined = (said + piece)[:MESSAGE_CHARACTERS]
 
 
 def text_of(value: object) -> str:

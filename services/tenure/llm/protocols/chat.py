@@ -105,7 +105,7 @@ class Decoder(base.Decoder):
         self._calls_by_index: dict[int | None, Block] = {}
 
     def take(self, event: Json) -> bool:
-        if event.get("error"):
+        if event.get("error") or event.get("object") == "error":
             raise stream_error(event)
         draft, moved = self._draft, False
         if usage := event.get("usage"):
@@ -113,13 +113,12 @@ class Decoder(base.Decoder):
         for choice in event.get("choices") or ():
             if delta := choice.get("delta"):
                 moved |= self._delta(delta)
+            if choice.get("error"):
+                raise stream_error(choice)
             if finish := choice.get("finish_reason"):
-                if choice.get("error"):
-                    raise stream_error(choice)
                 # OpenRouter gives `stop` for some of its providers' failures.
                 self._finish(text_of(choice.get("native_finish_reason")) or finish)
-                if self._draft.finish == pb.FINISH_STOP:
-                    self._finish(finish)
+                self._finish(finish)
         return moved
 
     def _delta(self, delta: Json) -> bool:

@@ -175,8 +175,8 @@ class Decoder(base.Decoder):
         status = response.get("status") or status
         if status == "failed" or response.get("error"):
             raise stream_error({"error": response.get("error")})
-        details = response.get("incomplete_details") or {}
-        self._finish(details.get("reason", "length") if status == "incomplete" else status)
+        self._finish(text_of((response.get("incomplete_details") or {}).get("reason")))
+        self._finish(status)
         self.done = True
 
 
