@@ -58,7 +58,7 @@ async def test_a_file_that_the_provider_refuses_does_not_end_the_session(chat):
     for data in (PNG, PNG + b"good"):
         await chat.prompt(files=[attached(data)])
         await chat.settled()
-    assert [len(request.files) for request in chat.requests] == [1, 0, 1]
+    assert [len(request.files) for request in chat.requests] == [1, 1, 0, 1]
     assert notes.MEDIA_REFUSED in chat.requests[-1].texts("user")[0]
 
 
