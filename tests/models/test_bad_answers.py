@@ -3,8 +3,10 @@
 import pytest
 
 from tenure import v1 as pb
-from tenure.core import notes, repeats
+from tenure.core import limits, notes, repeats
+from tenure.llm.draft import Draft
 from tenure.llm.errors import ModelError
+from tenure.llm.protocols import PROTOCOLS
 from tenure.testing import Call, Gate, Reply
 from tests.support.chat import FIRST, Chat, compact, fill
 from tests.support.streams import decode
@@ -209,3 +211,23 @@ async def test_a_summary_gets_low_effort_and_room_to_think(client, model, direct
     assert (turn["max_tokens"], summary["max_tokens"]) == (32_000, 32_000)
     assert turn["thinking"] == {"type": "adaptive", "display": "summarized"}
     assert (turn.get("output_config"), summary["output_config"]) == (None, {"effort": "low"})
+
+
+def test_what_each_fragment_of_reasoning_repeats_counts_once_towards_the_limit():
+    detail = {"type": "reasoning.text", "text": "a", "format": "f" * 1000, "index": 0}
+    draft = decode(stream_of(*[{"reasoning_details": [detail]}] * 2200, {"content": "ok"}))
+    assert not draft.too_large
+
+
+@pytest.mark.parametrize(
+    "item", [{"arguments": "a" * limits.ANSWER_BYTES}, {"name": "a" * limits.ANSWER_BYTES}]
+)
+def test_a_call_counts_towards_the_limit_however_it_arrives(item):
+    kind = "done" if "arguments" in item else "added"
+    events = [
+        {"type": "response.function_call_arguments.delta", "delta": "{"},
+        {"type": f"response.output_item.{kind}", "item": {"type": "function_call", **item}},
+    ]
+    draft = Draft()
+    PROTOCOLS["responses"].decoder(draft).feed(sse(*events))
+    assert draft.too_large

@@ -274,6 +274,22 @@ async def test_compact_mends_a_history_whatever_form_the_refusal_takes(chat_with
     assert await chat.run() == "ok"
 
 
+async def test_compact_gives_up_only_the_pinned_input_that_is_refused(chat):
+    def unless_poisoned(answer):
+        return lambda r: Refusal(400, "no", "content_filter") if b"POISON" in r.raw else answer
+
+    chat.script(unless_poisoned("ok"))
+    chat.script_summaries(unless_poisoned(FIRST))
+    for text, status in (("never push", pb.STATUS_IDLE), ("POISON", pb.STATUS_FAILED)):
+        await chat.prompt(text, pinned=True)
+        await chat.settled(status)
+    await compact(chat)
+    assert await chat.run() == "ok"
+    checkpoint = (await chat.context())[0].compaction
+    assert [rule.text for rule in checkpoint.rules] == ["never push"]
+    assert checkpoint.summary.count(notes.REFUSED_PART) == 1
+
+
 @pytest.mark.parametrize("status", [400, 403])
 async def test_compact_gives_nothing_up_if_every_request_is_refused(new_chat, status):
     chat = await new_chat("medium")

@@ -1,13 +1,16 @@
 """One compaction, from the history as it stands to a checkpoint or a failure."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from tenure import v1 as pb
 from tenure.compaction.preparer import Preparer
 from tenure.compaction.summarizer import Summarizer
+from tenure.core import notes
 from tenure.core.compaction import checkpoint as checkpoints
 from tenure.core.compaction.checkpoint import Selection
+from tenure.core.compaction.serialize import SEPARATOR
 from tenure.core.history import is_marker
 from tenure.core.ids import new_id
 from tenure.core.plan import abandon_compaction
@@ -78,6 +81,9 @@ class Compaction:
         by_user = started.reason == pb.COMPACTION_REASON_MANUAL
         try:
             summary = await self._summarizer.summarize(texts, prior, insist=by_user)
+            checkpoint = self._checkpoint(selection, summary)
+            if selection.doubted_from_seq < math.inf:  # The last request has failed.
+                await self._drop_refused_pins(checkpoint)
         except ModelError as error:
             failure = error.failure(self._summarizer.model, pb.ERROR_REASON_COMPACTION_FAILED)
             failed = pb.CompactionFailed(
@@ -91,7 +97,17 @@ class Compaction:
             again = error.transient and not by_user
             retry_after_s = (error.delay_s or 0) if again else None
             return pb.CompactionResult(error=failure, retry_after_s=retry_after_s)
-        return await self._end(self._checkpoint(selection, summary), None)
+        return await self._end(checkpoint, None)
+
+    async def _drop_refused_pins(self, checkpoint: pb.CompactionMessage) -> None:
+        """Nothing else takes out a pinned input, so one that is refused would end the session."""
+        pins = [rule.text for rule in checkpoint.rules if rule.pinned]
+        if refused := await self._summarizer.refused_among(pins):
+            kept = [rule for rule in checkpoint.rules if rule.text not in refused]
+            checkpoint.ClearField("rules")
+            checkpoint.rules.extend(kept)
+            if notes.REFUSED_PART not in checkpoint.summary:
+                checkpoint.summary += SEPARATOR + notes.REFUSED_PART
 
     async def _end(
         self, checkpoint: pb.CompactionMessage, started: pb.CompactionStarted | None

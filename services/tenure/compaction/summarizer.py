@@ -79,18 +79,31 @@ class Summarizer:
             raise ModelError(f"`tenure compact` leaves out what is refused here; {refusals[-1]}")
         return await self._without_the_rest(prior)
 
+    async def refused_among(self, texts: Sequence[str]) -> set[str]:
+        """Those that the provider refuses to read, found by halving. Raises `ModelError`."""
+        if not (texts and await self._refuses(SEPARATOR.join(texts))):
+            return set()
+        if len(texts) == 1:  # It is asked again, so that one stray answer loses nothing.
+            return set(texts) if await self._refuses(texts[0]) else set()
+        half = len(texts) // 2
+        return await self.refused_among(texts[:half]) | await self.refused_among(texts[half:])
+
     async def _without_the_rest(self, prior: str) -> str:
         """The provider must take some request. Otherwise the history is not what it refuses, and
         nothing is to be given up."""
-        if prior:
-            try:
-                await self._probe(prior)
-                return prior + SEPARATOR + notes.REFUSED_PART
-            except (Rejected, Declined, EmptyAnswer) as error:
-                if error.transient:  # The summary so far is too much to lose to an outage.
-                    raise
+        if prior and not await self._refuses(prior):
+            return prior + SEPARATOR + notes.REFUSED_PART
         await self._probe("")
         return notes.REFUSED_PART
+
+    async def _refuses(self, text: str) -> bool:
+        try:
+            await self._probe(text)
+        except (Rejected, Declined, EmptyAnswer) as error:
+            if error.transient:  # An outage says nothing about the text.
+                raise
+            return True
+        return False
 
     async def _probe(self, prior: str) -> None:
         """Raise unless the provider answers a request that has none of the conversation."""

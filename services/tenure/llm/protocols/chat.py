@@ -153,15 +153,19 @@ class Decoder(base.Decoder):
     def _reasoning_detail(self, fragment: Json) -> None:
         """OpenRouter streams each signed block in fragments, and wants it back whole."""
         details = self._reasoning.metadata.setdefault("details", [])
-        self._draft.weigh(*fragment.values())
         last = details[-1] if details else {}
         same_block = all(last.get(key) == fragment.get(key) for key in ("type", "index"))
         if not (details and same_block) or "data" in fragment:
             details.append(fragment)
+            self._draft.weigh(fragment)
             return
         for key, value in fragment.items():
-            if value:
-                last[key] = text_of(last.get(key)) + value if key in ("text", "summary") else value
+            if value and key in ("text", "summary"):
+                last[key] = text_of(last.get(key)) + value
+                self._draft.weigh(value)
+            elif value and value != last.get(key):
+                last[key] = value
+                self._draft.weigh(key, value)
 
     def _call_fragment(self, fragment: Json) -> None:
         function = fragment.get("function") or {}

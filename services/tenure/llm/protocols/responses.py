@@ -155,11 +155,11 @@ class Decoder(base.Decoder):
         block.provider_id, block.name = text_of(item.get("call_id")), text_of(item.get("name"))
         if block.kind == "hosted":
             block.name = text_of(item["type"])
+        self._draft.weigh(block.provider_id, block.name)
         if done:  # Only now is `encrypted_content` whole.
-            if block.kind == "call" and not block.arguments:
-                self._draft.weigh(item.get("arguments"))
-            if item.get("arguments"):
-                block.arguments = [text_of(item["arguments"])]
+            if arguments := text_of(item.get("arguments")):
+                self._draft.weigh(arguments[sum(map(len, block.arguments)) :])  # What is new.
+                block.arguments = [arguments]
             if block.kind == "hosted":
                 block.metadata = item if len(str(item)) <= HOSTED_BYTES else {}
             elif block.kind == "text" and not self._text_streams:  # Some servers send it whole.
@@ -167,7 +167,7 @@ class Decoder(base.Decoder):
                 self._draft.text.pieces += filter(None, texts)
             kept = ("id", "phase", "encrypted_content")
             block.metadata |= {key: item[key] for key in kept if item.get(key)}
-            self._draft.weigh(block.provider_id, block.name, block.metadata)
+            self._draft.weigh(block.metadata)
 
     def _end(self, response: Json, status: str) -> None:
         usage = response.get("usage") or {}
