@@ -1,8 +1,13 @@
 """`read`, `write`, `edit` and `grep` on files as users save them."""
 
 import codecs
+import errno
+import os
 import re
 
+import pytest
+
+from tenure.runner.tools import page_cache
 from tenure.runner.tools.text_files import BLOCK
 from tenure.testing import Call
 from tests.test_encoding import FORMS
@@ -90,3 +95,26 @@ async def test_lines_that_end_in_a_lone_carriage_return_are_lines(chat, director
     assert results == ["f:2:two", "two\n"]
     await chat.call(Call("write", path="f", content="a\nb\n"))
     assert (directory / "f").read_bytes() == b"a\rb\r"
+
+
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux reads without waiting")
+def test_only_a_small_file_that_is_all_in_memory_is_read_on_the_loop(tmp_path, monkeypatch):
+    # The kernel's answers are scripted, because no test can be sure of what it has in memory.
+    answers = [4, 2, OSError(errno.EAGAIN, ""), 4, OSError(errno.EOPNOTSUPP, ""), 4]
+
+    def preadv(descriptor, buffers, offset, flags):
+        assert flags == os.RWF_NOWAIT
+        if isinstance(answer := answers.pop(0), OSError):
+            raise answer
+        return os.readv(descriptor, [memoryview(buffers[0])[:answer]])
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(page_cache, "_unsupported_devices", set())
+    make(tmp_path, {"small": "text", "large": bytes(page_cache.SMALL_BYTES + 1)})
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("small")
+    for name in ("large", "pipe", "link", "missing"):
+        assert page_cache.read_if_cached(str(tmp_path / name)) is None
+    read = [page_cache.read_if_cached(str(tmp_path / "small")) for _ in range(6)]
+    assert read == [b"text", None, None, b"text", None, None]
+    assert answers == [4]  # A file system that has no such reads is not tried again.

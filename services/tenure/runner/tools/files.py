@@ -1,5 +1,6 @@
 """`read`, `write` and `edit`."""
 
+import io
 import os
 import secrets
 import stat
@@ -16,7 +17,8 @@ from tenure.core.files import media_type
 from tenure.core.near_match import describe_near_match
 from tenure.core.permissions import Verdict, is_secret
 from tenure.runner.tools.base import Effects, Image, PathTool, Scope, ToolError, open_regular
-from tenure.runner.tools.pools import FILES, Steps, run_in_slices
+from tenure.runner.tools.page_cache import read_if_cached
+from tenure.runner.tools.pools import FILES, Steps, run_in_place, run_in_slices
 from tenure.runner.tools.text_files import TextBlocks
 
 NOTICE_BYTES = 240
@@ -34,14 +36,16 @@ class Read(PathTool):
     column: int | None = Field(None, ge=0, description="Where in a very long line to go on.")
 
     async def run(self, scope: Scope) -> str:
+        if (data := read_if_cached(scope.path)) is not None:
+            return run_in_place(self._read(scope, io.BufferedReader(io.BytesIO(data))))
         # Most reads end within their first slice, and so never wait behind a search.
         return await run_in_slices(
             scope.library.session.id, self._read(scope), lambda _: scope.stop.check(), first=FILES
         )
 
-    def _read(self, scope: Scope) -> Steps[str]:
+    def _read(self, scope: Scope, cached: io.BufferedReader | None = None) -> Steps[str]:
         budget = scope.output_bytes - NOTICE_BYTES
-        with open_regular(scope.path) as file:
+        with cached or open_regular(scope.path) as file:
             if media_type(file.peek()):
                 data = file.read(limits.ATTACHED_BYTES + 1)
                 scope.effects.attach(os.path.basename(scope.path), data)

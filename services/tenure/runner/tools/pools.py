@@ -16,7 +16,7 @@ SLICE_S = 0.05
 
 
 class FairPool:
-    """A session has few jobs in the queue at a time, so another's job is never far back in it."""
+    """Each session may queue only a few jobs at a time, so nobody waits behind many of them."""
 
     def __init__(self, name: str, *, threads: int, per_session: int) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
@@ -35,6 +35,15 @@ FILES = FairPool("files", threads=32, per_session=2)
 SCANS = FairPool("scan", threads=2, per_session=1)
 # These wait for git, and for each other if they are of one directory.
 SNAPSHOTS = FairPool("snapshot", threads=64, per_session=1)
+
+
+def run_in_place(steps: Steps[str]) -> str:
+    """For work that is known to be short."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        return str(finished.value)
 
 
 async def run_in_slices(
