@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 from tenure import v1 as pb
 from tenure.core import notes
 from tenure.core.call_repair import repair_arguments, repair_name
-from tenure.runner.tools.offer import BUILT_IN, BUILT_IN_SCHEMAS
+from tenure.core.tool_schemas import portable_schema
+from tenure.core.tool_sets import client_tools
+from tenure.runner.tools.mcp_pool import SessionServers
+from tenure.runner.tools.offer import BUILT_IN, BUILT_IN_SCHEMAS, Offer
 from tenure.testing import Call, Reply
 from tests.support.chat import Chat
 from tests.support.prose import english
+from tests.test_permissions import permissions, rules
 
 ORDER = {
     "type": "object",
@@ -169,3 +173,37 @@ def test_a_call_that_would_take_long_to_repair_is_left_as_it_is():
 
     assert repair_arguments(call(10), BUILT_IN_SCHEMAS["bash"]) == '{"command": "ls"}'
     assert repair_arguments(call(10_000), BUILT_IN_SCHEMAS["bash"]) == call(10_000)
+
+
+def offer_of(schemas, deny=()):
+    declared = [pb.ToolDefinition(name=n, parameters=json.dumps(s)) for n, s in schemas.items()]
+    return Offer(permissions(rules(deny=deny)), {}, SessionServers(), client_tools(declared))
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"type": "object"}, {"input": {"a": 1}}),
+        ({"properties": {"path": {}}, "additionalProperties": True}, {"PATH": "/bin"}),
+        ({"properties": {"size": {"enum": ["auto", 5]}}}, {"size": 5}),
+        ({"properties": {"owner": {"enum": ["me", None]}}}, {"owner": None}),
+    ],
+)
+def test_what_a_tools_own_schema_takes_is_not_repaired(schema, arguments):
+    written = json.dumps(arguments)
+    assert repair_arguments(written, offer_of({"own": schema}).schema_of("own")) == written
+
+
+def test_a_renamed_argument_is_repaired_under_the_name_that_the_model_sees():
+    schema = portable_schema({"properties": {"$top": {"type": "integer"}}}).exact
+    assert repair_arguments('{"_top": "5"}', schema) == '{"_top": 5}'
+
+
+def test_a_call_of_a_denied_tool_is_not_given_to_one_with_a_like_name():
+    offer = offer_of({"delete_all": {}, "deleteAll": {}}, deny=["delete_all"])
+    assert repair_name("delete_all", offer.known_names) == "delete_all"
+
+
+def test_an_enum_of_several_types_is_offered_with_each():
+    offered = json.loads(portable_schema({"properties": {"n": {"enum": ["auto", 5]}}}).text)
+    assert [each["type"] for each in offered["properties"]["n"]["anyOf"]] == ["string", "integer"]

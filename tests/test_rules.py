@@ -143,7 +143,8 @@ def test_a_search_from_above_passes_over_what_a_rule_denies(tool):
 )
 def test_a_rule_on_arguments_holds_however_the_json_is_written(arguments, verdict):
     given = rules(['ops__deploy(*"env": "test"*)'], deny=['ops__deploy(*"env": "prod"*)'])
-    assert permissions(given).judge_arguments("ops__deploy", arguments, ASK) is verdict
+    judge = permissions(given).judge_arguments
+    assert judge("ops__deploy", json.loads(arguments), arguments, ASK) is verdict
 
 
 async def test_a_command_or_path_that_no_system_takes_is_refused_before_it_is_judged(chat):

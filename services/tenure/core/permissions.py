@@ -64,16 +64,16 @@ class Permissions:
 
         return self._strictest(tool, holds, default)
 
-    def judge_arguments(self, tool: str, written: str, default: Verdict) -> Verdict:
-        """For an MCP or client tool. Rules see what the JSON means, however the model wrote it."""
-        value = json.loads(written or "{}")
+    def judge_arguments(self, tool: str, value: object, written: str, default: Verdict) -> Verdict:
+        """For an MCP or client tool. `value` is the JSON that the model has `written`, parsed."""
         meant = [
             json.dumps(value, ensure_ascii=False, separators=separators)
             for separators in ((", ", ": "), (",", ":"))
         ]
 
         def holds(rule: Rule) -> bool:
-            # The text as written may repeat a key, and only the last value reaches the tool.
+            # The text may repeat a key, of which the tool gets only the last value. So it can
+            # stop a call, but cannot allow one.
             texts = meant if rule.verdict is Verdict.ALLOW else [*meant, written]
             return rule.pattern is None or any(matches(text, rule.pattern) for text in texts)
 

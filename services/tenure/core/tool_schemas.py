@@ -73,6 +73,8 @@ class PortableSchema:
     text: str
     # The tool's own name for each argument that had to be given another.
     renamed: dict[str, str]
+    # The tool's own schema, with those other names. Only this says all that the tool takes.
+    exact: Schema
 
 
 def portable_schema(schema: object) -> PortableSchema:
@@ -81,9 +83,10 @@ def portable_schema(schema: object) -> PortableSchema:
     for depth in DEPTHS:
         with suppress(_TooLarge, RecursionError):
             root = _as_one_object(_Rewriter(schema).rewrite({"type": "object"} | schema, depth, ()))
-            renamed = _rename_arguments(root)
-            if len(text := json.dumps(root, ensure_ascii=False)) <= MAX_CHARACTERS:
-                return PortableSchema(well_formed(text), renamed)
+            renamed = _renamings(root)
+            text = json.dumps(_with_new_names(root, renamed), ensure_ascii=False)
+            if len(text) <= MAX_CHARACTERS:
+                return PortableSchema(well_formed(text), renamed, _with_new_names(schema, renamed))
     raise UnusableSchema("its schema is over the limit of 128 KiB")
 
 
@@ -197,6 +200,9 @@ def _split(schema: Schema) -> Iterable[Schema]:
         if branches := [each for each in given if each not in (False, {"not": {}})]:
             return (_merged(_dict(branch), schema) for branch in branches)
     kinds = _list(schema.get("type"))
+    if "type" not in schema:
+        in_enum = dict.fromkeys(type(value).__name__ for value in _list(schema.get("enum")))
+        kinds = list(in_enum) if len(in_enum) > 1 else []
     if schema.pop("nullable", None) is True and "type" in schema:
         kinds = [*(kinds or [schema["type"]]), "null"]
     return (schema | {"type": kind} for kind in kinds) if kinds else ()
@@ -290,17 +296,23 @@ def _signature(form: Schema) -> str:
     return f"({', '.join(words)}) {form.get('description', '')}".strip()
 
 
-def _rename_arguments(root: Schema) -> dict[str, str]:
+def _renamings(root: Schema) -> dict[str, str]:
     """Only the root's names are checked by providers. Return the old names by the new."""
     taken, new_names = set(root["properties"]), {}
     for name in root["properties"]:
         if not ARGUMENT_NAME.fullmatch(name):
             new_names[name] = free_name(name, taken)
             taken.add(new_names[name])
-    root["properties"] = {new_names.get(n, n): each for n, each in root["properties"].items()}
-    if "required" in root:
-        root["required"] = [new_names.get(name, name) for name in root["required"]]
     return {new: old for old, new in new_names.items()}
+
+
+def _with_new_names(root: Schema, renamed: dict[str, str]) -> Schema:
+    new_names, root = {old: new for new, old in renamed.items()}, dict(root)
+    if properties := _dict(root.get("properties")):
+        root["properties"] = {new_names.get(name, name): each for name, each in properties.items()}
+    if required := _list(root.get("required")):
+        root["required"] = [new_names.get(str(name), name) for name in required]
+    return root
 
 
 def _list(value: object) -> list[Any]:

@@ -23,10 +23,10 @@ class ExternalTool:
     definition: pb.ToolDefinition
     own_name: str  # What its server calls it.
     rule_name: str  # What permission rules call it.
-    renamed_arguments: Mapping[str, str] = field(default_factory=dict)
+    schema: PortableSchema
 
     def own_arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {self.renamed_arguments.get(name, name): value for name, value in given.items()}
+        return {self.schema.renamed.get(name, name): value for name, value in given.items()}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def server_tools(server: str, listed: Iterable[object]) -> ToolSet:
             continue
         definition = _definition(name, named[own_name].get("description"), schema)
         rule_name = name.removeprefix(padding)
-        tools.usable[name] = ExternalTool(definition, own_name, rule_name, schema.renamed)
+        tools.usable[name] = ExternalTool(definition, own_name, rule_name, schema)
     return tools
 
 
@@ -76,7 +76,7 @@ def client_tools(declared: Iterable[pb.ToolDefinition]) -> ToolSet:
             tools.unusable[tool.name] = reason
         else:
             definition = _definition(tool.name, tool.description, schema)
-            tools.usable[tool.name] = ExternalTool(definition, tool.name, tool.name)
+            tools.usable[tool.name] = ExternalTool(definition, tool.name, tool.name, schema)
     return tools
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,19 +89,21 @@ class Offer:
         of_servers = [server.tools for server in mcp.servers]
         others, left_out = choose_tools(built_in, of_client, of_servers, permissions.offers)
         self.definitions = [*built_in.values(), *others]
+        # Of two tools with one name, the first gets the calls.
+        self._external = ChainMap(of_client.usable, *(each.usable for each in of_servers))
         self.omissions = [*mcp.omissions(), *omitted_tools(left_out)]
 
     @property
     def known_names(self) -> set[str]:
-        """With the built-in tools that rules forbid, so that a call of one is refused as such."""
-        return {*self.names, *(tool.name for tool in self.definitions)}
+        """With the tools that rules forbid, so that a call of one is not taken for another's."""
+        return {*self.names, *self._external}
 
     def schema_of(self, name: str) -> Mapping[str, Any] | None:
         if name == Task.tool_name:
             task, agent = BUILT_IN_SCHEMAS[name], {"type": "string", "enum": self.agents}
             return task | {"properties": task["properties"] | {"agent": agent}}
-        schemas = (json.loads(tool.parameters) for tool in self.definitions if tool.name == name)
-        return BUILT_IN_SCHEMAS.get(name) or next(schemas, None)
+        external = self._external.get(name)
+        return external.schema.exact if external else BUILT_IN_SCHEMAS.get(name)
 
 
 def _task_for(agents: Mapping[str, AgentConfig]) -> pb.ToolDefinition:

@@ -199,10 +199,16 @@ class Toolbox:
         self, call: pb.ToolCall, rule_name: str, default: Verdict, performer: Performer
     ) -> Intent:
         """The intent of a call to an MCP or client tool, whose effects the runner cannot tell."""
-        _arguments(call)
+        arguments = _arguments(call)
         if not is_json_object(call.arguments or "{}"):  # Python reads more than other languages do.
             raise ToolError("The arguments are not valid JSON.")
-        asks = _asks(self._permissions.judge_arguments(rule_name, call.arguments, default))
+        try:
+            verdict = self._permissions.judge_arguments(
+                rule_name, arguments, call.arguments, default
+            )
+        except RecursionError:
+            raise ToolError("The arguments are nested too deeply.") from None
+        asks = _asks(verdict)
         return Intent(call.arguments, needs_consent=asks, whole_tool=True, performer=performer)
 
     def _judge_path(self, tool: PathTool) -> Intent:
