@@ -130,6 +130,13 @@ async def test_the_same_failing_call_gets_a_nudge_and_then_a_stop(chat, between)
     assert await chat.run() == "fine"
 
 
+async def test_a_failure_that_differs_only_in_its_duration_is_a_repeat(chat):
+    tests = Reply(calls=[Call("bash", command='echo "1 failed in 0.$RANDOM"s; exit 1')])
+    chat.script(*[tests] * repeats.STOP_AT, "too late")
+    await chat.run()
+    assert "same failing call of bash" in (await chat.settled(pb.STATUS_FAILED)).error.message
+
+
 async def test_a_failure_between_changes_is_no_repeat(chat):
     changes = [Reply(calls=[Call("write", path="a", content=str(n))]) for n in range(7)]
     chat.script(*[reply for change in changes for reply in (FAILING, change)], "done")

@@ -146,3 +146,13 @@ def test_the_main_job_needs_only_a_key(tmp_path, directory, model, name):
     for request in model.requests:
         assert request.protocol == vendor.protocol
         assert sdk_complaint(request.protocol, request.body) is None
+
+
+def test_a_model_with_no_listed_window_is_still_compacted_before_its_price_rises(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("GEMINI_API_KEY", "k")
+    config = load_config(tmp_path / "config.toml")
+    listing = listing_of(resolve_model(config, "gemini/gemini-3.1-pro-preview"))
+    budget = share_out(listing.context, 0, Settings(), dearer_from=listing.dearer_from)
+    assert 0 < budget.threshold < listing.dearer_from

@@ -1,11 +1,13 @@
 """Noticing that a model makes the same failing call again and again. Part of the history's fold."""
 
+import re
 from collections import Counter
 
 from tenure import v1 as pb
 
 NUDGE_AT = 3
 STOP_AT = 6
+DURATION = re.compile(r"\d[\d.]{0,20} ?m?s\b")
 
 
 class Repeats:
@@ -24,7 +26,7 @@ class Repeats:
     def failed(self, call: pb.ToolCall, *, answer_was_cut: bool) -> None:
         # A call that the output limit cuts is cut in another place each time.
         arguments = "" if answer_was_cut else call.arguments
-        failure = hash((call.name, arguments, call.result.error, call.result.output))
+        failure = hash((call.name, arguments, call.result.error, _ending(call.result.output)))
         if failure not in self._in_this_turn:
             self._in_this_turn.add(failure)
             self._turns[failure] += 1
@@ -39,3 +41,8 @@ class Repeats:
         """After a prompt or a call with effects, the same call may well go otherwise."""
         self._turns.clear()
         self.most = 0
+
+
+def _ending(output: str) -> str:
+    """The last lines, without the durations in which two runs of a test suite always differ."""
+    return DURATION.sub("", "\n".join(output[-4000:].splitlines()[-20:]))

@@ -98,7 +98,9 @@ def _listing(provider: "Provider", info: "ModelInfo") -> Listing:
     if info.id.removeprefix("openai/").startswith("gpt-") and context > 2 * GPT_OUTPUT:
         context -= GPT_OUTPUT
     tiers = getattr(info.get_prices(datetime.now(UTC)).input_mtok, "tiers", [])
-    return Listing(context, dearer_from=tiers[0].start if tiers else 0, price=price)
+    dearer_from = tiers[0].start if tiers else 0
+    # Where the list has no window, the model is known to take at least this much.
+    return Listing(context or dearer_from, dearer_from=dearer_from, price=price)
 
 
 def _at(price: Price, usage: pb.Usage) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import TypeVar
 
 from yarl import URL
@@ -169,7 +170,7 @@ def _classify(status: int, message: str, kind: str, text: str, transient: bool) 
     if status == 401 or BAD_KEY.search(clues):
         return ModelError(f"check the API key; {text}", transient=transient)
     if status not in REQUEST_AT_FAULT:
-        if transient or status < 400:
+        if transient or status < 400 or status == HTTPStatus.GONE:
             return ModelError(text, transient=transient)
         # Firewalls and moderation refuse a request for its text, with 403 and rarer statuses.
         return Declined(f"check the API key; {text}" if status == 403 else text)
