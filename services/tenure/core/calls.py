@@ -29,7 +29,8 @@ class Intent:
     needs_consent: bool = False
     file: str | None = None  # Calls on one file keep their order.
     refusal: str = ""  # Why it cannot run at all.
-    whole_tool: bool = False  # Consent for good is to the tool, as its subjects never recur.
+    # Approving with `always` covers the whole tool, because its arguments differ on every call.
+    whole_tool: bool = False
     performer: Performer = Performer.RUNNER
     has_diff: bool = False  # The runner adds one to its approval.
 

@@ -52,7 +52,7 @@ class Stop:
         await asyncio.shield(self.requested)
 
     async def or_done(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
-        """Wait for the first of the three. The work is not cancelled."""
+        """Wait until the work ends, a stop is requested or time is up. The work goes on."""
         await asyncio.wait([work, self.requested], timeout=timeout_s, return_when="FIRST_COMPLETED")
 
     def check(self) -> None:

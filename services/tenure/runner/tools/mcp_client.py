@@ -22,7 +22,8 @@ Result = dict[str, Any]
 
 MAX_PAGES = 100
 AS_SENT = "tenure/as-sent"  # The key in `_meta` under which a result gets past the SDK's checks.
-# Its input closes however the runner dies, but a server that hangs would not notice.
+# Starts the server with a watcher beside it, which kills it once its input has closed. The input
+# closes however the runner dies, but a server that hangs would not notice that by itself.
 KEEPER = '("$1" -I -S "$2" --after-input <&0 >/dev/null 2>&1 &); exec -- "${@:3}"'
 
 

@@ -15,7 +15,8 @@ from tenure.core.omissions import omission
 from tenure.hosting.config import Config, McpConfig
 from tenure.runner.tools.mcp import McpServer
 
-# For the processes of one server. An idle one is kept for the next prompt, since it may have state.
+# Limits on the processes of one configured server. A process that no session uses is kept for a
+# while, because it may hold state that the next prompt needs.
 MAX_PROCESSES = 32
 MAX_IDLE_PROCESSES = 4
 IDLE_S = 1800
