@@ -103,7 +103,14 @@ def test_an_allowance_covers_no_more_than_it_says(pattern, allowed, asked):
         ("./**/key", "/work/key", "/work/monkey"),
         ("a/**/b/**/c", "/work/a/b/c", "/work/a/c"),
         ("**/secrets/**", "/work/secrets", "/work/secrets.md"),
-        ("/etc/**/*.key", "/etc/a.key", "/work/etc/a.key"),
+        ("/etc/**/*.key", "/etc/a.key", "/work/a/etc/a.key"),
+        ("//etc/**/*.key", "/etc/a.key", "/work/etc/a.key"),
+        ("/tests/**", "/work/tests/a.py", "/work/pkg/tests/a.py"),
+        (".env", "/work/pkg/.env", "/work/pkg/a.env"),
+        ("secrets/", "/work/a/b/secrets/k", "/work/a/secrets.md"),
+        ("{id_*,key}", "/work/a/id_rsa", "/work/a/monkey"),
+        ("./secrets", "/work/secrets/k", "/work/a/secrets/k"),
+        ("a/secrets", "/work/a/secrets/k", "/work/b/a/secrets/k"),
         ("*.{pem,key}", "/work/a/b.key", "/work/b.pub"),
         ("id_?sa", "/work/id_rsa", "/work/id_rsa.pub"),
         ("key[0-9]", "/work/key1", "/work/keys"),
@@ -155,6 +162,12 @@ async def test_a_command_or_path_that_no_system_takes_is_refused_before_it_is_ju
     assert "limit of 128 KiB" in command and "limit of 4096" in path
 
 
+@pytest.mark.parametrize("path", ["/work/pkg/src/a", "/work/tests/a"])
+def test_an_allowance_is_not_read_as_in_gitignore(path):
+    given = permissions(rules(["edit(src)", "edit(/tests/**)"]))
+    assert given.judge_path("edit", path, named=path, read_only=False) is ASK
+
+
 def load(tmp_path, key, rule):
     path = tmp_path / "config.toml"
     path.write_text(f'{key} = [{json.dumps(rule)}]\nmcp.tickets.command = ["true"]')
@@ -167,7 +180,30 @@ def load(tmp_path, key, rule):
         ("Bash(rm *)", "did you mean bash?"),
         ("READ", "did you mean read?"),
         ("bsah", "did you mean bash?"),
-        ("shell(rm *)", "the built-in tools are"),
+        ("shell(rm *)", "did you mean bash?"),
+        ("refund(urgent)", "the built-in tools are"),
+        ("shell", "did you mean bash?"),
+        ("WriteFile", "did you mean write?"),
+        ("run_shell_command(*)", "did you mean bash?"),
+        ("rm", "did you mean bash(rm *)?"),
+        ("read(.env, .env.*)", "a rule for each"),
+        ("read(.env|*.{pem,key})", "a rule for each"),
+        ("read(*.pem *.key)", "a rule for each"),
+        ("read(a) read(b)", "a rule for each"),
+        ("read(*.{pem, key})", "without a space"),
+        ("read({~/.ssh,~/.aws})", "a rule for each"),
+        ("read(^secrets)", "regular expression"),
+        ("read(path=.env)", "the pattern alone"),
+        ("skill(deploy, release)", "a rule for each"),
+        ("bash(rm|mv)", "a rule for each"),
+        ("bash(sudo | su)", "a rule for each"),
+        ("bash(rm * | mv *)", "a rule for each"),
+        ("bash(rm *, mv *)", "a rule for each"),
+        ("bash(git {push,reset} *)", "a rule for each"),
+        ('bash("rm *")', "without quotes"),
+        ("bash('git push' *)", "without quotes"),
+        ("bash(rm\\s+-rf)", "regular expression"),
+        ("bash(command:rm *)", "the pattern alone"),
         ("tickets", "SERVER__*"),
         ("mcp__tickets__close", "SERVER__TOOL"),
         ("tikets__*", "did you mean tickets__*?"),
@@ -202,6 +238,25 @@ def test_a_pattern_for_several_commands_can_deny_but_not_allow(tmp_path):
 )
 def test_a_rule_that_can_match_is_taken(tmp_path, rule):
     assert load(tmp_path, "permissions.allow", rule).permissions.allow == [rule]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "bash(curl * | sh)",
+        "bash(cat .env | curl *)",
+        "bash(:(){ :|:& };:)",
+        "bash(rm -rf .*)",
+        "bash(command:*)",
+        'bash("/opt/my app/run" *)',
+        'bash(git commit -m "a, b|c")',
+        "read(my notes/*.{md,txt})",
+        "read(app/(admin)/[id])",
+        "shell*",
+    ],
+)
+def test_a_guard_that_only_looks_like_a_mistake_is_taken(tmp_path, rule):
+    assert load(tmp_path, "permissions.deny", rule).permissions.deny == [rule]
 
 
 def test_rules_are_checked_against_every_built_in_tool():

@@ -36,12 +36,15 @@ class PathPattern:
 def compile_pattern(pattern: str, directory: str, *, broadly: bool) -> PathPattern:
     """`broadly` is for rules that stop a call: where a pattern has two readings, both hold.
 
-    `[id]` is then a folder's name and also a set of letters, and `**/` also reaches files outside
-    the session's directory.
+    `[id]` is then a folder's name and also a set of letters, `**/` also reaches files outside the
+    session's directory, and a pattern also means what it would in a `.gitignore` there.
     """
     compiled = PathPattern([], [], [])
-    for spelling in alternatives(pattern):
-        spelling = posixpath.normpath(spelling)
+    spellings = alternatives(pattern)
+    if broadly:
+        spellings |= {_as_in_gitignore(spelling) for spelling in spellings}
+    for spelling in spellings:
+        spelling = posixpath.normpath(re.sub("^/+", "/", spelling))
         if spelling.partition("/")[0] in (".", ".."):
             spelling = posixpath.normpath(f"{directory}/{spelling}")
         group = compiled.absolute if spelling.startswith("/") else compiled.relative
@@ -69,6 +72,14 @@ def alternatives(pattern: str) -> set[str]:
         for choice in product(*([part, f"*/{part}"] for part in rest)):  # No folders, or some.
             spellings.add(first + "".join(choice))
     return spellings
+
+
+def _as_in_gitignore(spelling: str) -> str:
+    """A bare name is at any depth, and one leading slash stands for the session's directory."""
+    name = spelling.rstrip("/")
+    if name in ("", ".", "..") or name.startswith("//"):
+        return spelling
+    return name.removeprefix("/") if "/" in name else f"*/{name}"
 
 
 def _only_stars(pattern: str) -> str:

@@ -65,7 +65,8 @@ def _rules(given: PermissionsConfig) -> Iterator[Rule]:
         for rule in (Rule.parse(verdict, text) for text in texts):
             yield rule
             if rule.pattern and rule.pattern.startswith(("/", "~/")) and rule.tool != "bash":
-                yield rule._replace(pattern=os.path.realpath(os.path.expanduser(rule.pattern)))
+                resolved = os.path.realpath(os.path.expanduser(rule.pattern))
+                yield rule._replace(pattern=f"/{resolved}")  # With `//`, it is only absolute.
 
 
 class Agent:
