@@ -4,13 +4,13 @@ import asyncio
 import os
 import shutil
 import signal
-import sys
 import termios
 from contextlib import aclosing
 
 from tenure import v1 as pb
 from tenure.cli.approvals import is_gone, show_approval
 from tenure.cli.common import FAILED
+from tenure.cli.stdin import keyboard
 from tenure.cli.terminal import say
 from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
@@ -58,12 +58,12 @@ class Conversation:
             self._transcript.know_approval(session.approvals[0])
             if self._approve_all:  # An earlier input, without --yes, has left it waiting.
                 await self._answer(session.approvals[0], "y")
-            elif sys.stdin.isatty() and sys.stderr.isatty():
-                await first_of(self._ask(session.approvals[0]), self._until_it_moves(session))
+            elif (keys := keyboard()) is not None:
+                await first_of(self._ask(session.approvals[0], keys), self._until_it_moves(session))
             else:
                 return
 
-    async def _ask(self, approval: pb.Approval) -> None:
+    async def _ask(self, approval: pb.Approval, keys: int) -> None:
         self._transcript.end_line()
         try:
             height = await show_approval(self._client, self._session.id, approval)
@@ -74,11 +74,11 @@ class Conversation:
         if height >= shutil.get_terminal_size().lines:
             say(f"That is {height} lines: scroll up to see the start.", "yellow")
         # Whatever was typed before now cannot be an answer to this question.
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        termios.tcflush(keys, termios.TCIFLUSH)
         line = "\n"
         while line and not line.strip():
             say("Allow it? [y]es, [a]lways, [n]o, or say why not: ", "yellow", end="")
-            line = await _read_line()
+            line = await _read_line(keys)
         await self._answer(approval, line.strip())
 
     async def _answer(self, approval: pb.Approval, answer: str) -> None:
@@ -103,12 +103,12 @@ class Conversation:
                         return
 
 
-async def _read_line() -> str:
+async def _read_line(keys: int) -> str:
     """Unlike `input` in a thread, this can be cancelled."""
     loop, typed = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sys.stdin, typed.set)
+    loop.add_reader(keys, typed.set)
     try:
         await typed.wait()
-        return os.read(sys.stdin.fileno(), 4096).decode(errors="replace")
+        return os.read(keys, 4096).decode(errors="replace")
     finally:
-        loop.remove_reader(sys.stdin)
+        loop.remove_reader(keys)

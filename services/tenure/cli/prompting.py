@@ -19,6 +19,7 @@ from tenure.cli.common import (
 )
 from tenure.cli.conversation import Conversation
 from tenure.cli.describe import describe_cost, describe_tokens
+from tenure.cli.stdin import has_unread_input
 from tenure.cli.terminal import out, out_json, say
 from tenure.cli.transcript import Transcript
 from tenure.client import Client, TenureError
@@ -27,6 +28,9 @@ from tenure.core import limits
 from tenure.core.errors import bad_request
 from tenure.core.files import file_of
 from tenure.core.ids import check_name
+
+STDIN_NAMES = ("-", "/dev/stdin")
+UNREAD_INPUT = "standard input is not read: `--file -` attaches it, and `</dev/null` hides this"
 
 
 @dataclass(frozen=True)
@@ -71,20 +75,23 @@ class RunOptions:
 def run(prompt: str, **given: Any) -> None:
     """Prompt a session and follow it.
 
-    `-` reads the prompt from standard input. Ctrl-C interrupts the session. Exits with 0 when the
-    session is idle, 1 if it failed or was interrupted, 2 for bad usage or config, and 3 if it waits
-    for a client tool, or for an approval and there is no terminal.
+    Standard input is read only as the prompt `-`, or as `--file -`. Ctrl-C interrupts the session.
+    Exits with 0 when the session is idle, 1 if it failed or was interrupted, 2 for bad usage or
+    config, and 3 if it waits for a client tool, or for an approval and there is no terminal.
     """
     options = RunOptions(**given)
     if options.session_id and options.continue_last:
         raise click.UsageError("give --session or --continue, not both")
     for option, name in (("--session", options.session_id), ("--id", options.input_id)):
         check_name(option, name or "unset")
+    readers = (prompt == "-") + sum(name in STDIN_NAMES for name in options.files)
+    if readers > 1:
+        raise click.UsageError("standard input can be read once: as the prompt or as one --file")
     if prompt == "-":
-        prompt = sys.stdin.buffer.read(limits.PROMPT_BYTES + 4).decode("utf-8-sig", "replace")
+        prompt = _read_stdin(limits.PROMPT_BYTES + 4).decode("utf-8-sig", "replace")
     limits.check_prompt(prompt)
     try:
-        files = attachments_of(options.files)
+        files = attachments_of(map(_attachable, options.files))
     except OSError as error:
         raise click.UsageError(f"--file {error.filename}: {error.strerror}") from None
     for file in files:  # Refuse it before a session is made.
@@ -100,7 +107,26 @@ def run(prompt: str, **given: Any) -> None:
             may_exist=bool(options.session_id or options.continue_last),
         )
         environment, default_model = local.environment, local.model
-    _run(prompt, files, options, environment, default_model)
+    # Input is never read unasked: it may be an idle pipe, or the rest of a `while read` loop's.
+    if warned := not readers and has_unread_input():
+        say(UNREAD_INPUT, "yellow")
+    try:
+        _run(prompt, files, options, environment, default_model)
+    finally:
+        if not readers and not warned and has_unread_input():  # It came from a slow command.
+            say(UNREAD_INPUT, "yellow")
+
+
+def _attachable(name: str) -> str | pb.Attachment:
+    if name not in STDIN_NAMES:
+        return name
+    return pb.Attachment(name="stdin", data=_read_stdin(limits.ATTACHED_BYTES + 1))
+
+
+def _read_stdin(size: int) -> bytes:
+    if sys.stdin is None:
+        raise click.UsageError("standard input is closed")
+    return sys.stdin.buffer.read(size)
 
 
 @with_client
