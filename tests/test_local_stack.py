@@ -89,6 +89,7 @@ KEY, URL, OTHER = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY"
     [
         ({}, Changes([], [], [KEY, URL])),
         ({KEY: "k", URL: "u", "DATABASE_URL": "d"}, Changes([], [], [])),
+        ({KEY: "k", URL: "u", "APP_BASE_URL": "a"}, Changes([], [], [])),
         ({OTHER: "o"}, Changes([OTHER], [], [KEY, URL])),
         ({KEY: "new"}, Changes([KEY, URL], [], [])),  # It must not go to the old address,
         ({URL: "new"}, Changes([URL], [], [])),  # nor the old key to this one.

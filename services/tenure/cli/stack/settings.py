@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tenure.hosting.config import Config
 from tenure.hosting.vendors import VENDORS
 
-URL_SUFFIX = "_BASE_URL"
 # For the variable of a provider's address, that of the key which is sent there.
 _KEY_OF_URL = {vendor.url_variable: vendor.key_variable for vendor in VENDORS.values()}
 
@@ -28,7 +27,7 @@ def start_settings(config: Config) -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if name in keys
-        or _is_url(name)
+        or name in _KEY_OF_URL
         or name.startswith("OTEL_")
         or name == "TENURE_DATABASE_URL"
         if value
@@ -46,15 +45,7 @@ def changes_since(started: Mapping[str, str], config: Config) -> Changes:
     now, keys = start_settings(config), config.key_variables
     changed = {name for name in now if now[name] != started.get(name)}
     lacking = started.keys() - now.keys()
-    changed |= {name for name in lacking if _is_url(name) and _key_of(name) in now}
-    replaced = changed | {_key_of(name) for name in changed if _is_url(name)}
-    credentials = {name for name in changed if name in keys or _is_url(name)}
+    changed |= {name for name in lacking if _KEY_OF_URL.get(name) in now}
+    replaced = changed | {_KEY_OF_URL.get(name) for name in changed}
+    credentials = {name for name in changed if name in keys or name in _KEY_OF_URL}
     return Changes(sorted(credentials), sorted(changed - credentials), sorted(lacking - replaced))
-
-
-def _is_url(name: str) -> bool:
-    return name in _KEY_OF_URL or name.endswith(URL_SUFFIX)
-
-
-def _key_of(url_variable: str) -> str:
-    return _KEY_OF_URL.get(url_variable) or f"{url_variable.removesuffix(URL_SUFFIX)}_API_KEY"
