@@ -46,6 +46,10 @@ def test_an_edit_does_to_mixed_line_ends_what_it_does_to_plain_ones(pieces, old)
         (b"caf\xe9 x", "x", "→", "windows-1252, which has no '→'"),
         (b"caf\xe9 caf\xc3\xa9 x", "x", "ü", "mixed"),
         (b"\xef\xbb\xbfcaf\xe9 x", "x", "ü", "mixed"),
+        ("# 日本語\nx".encode("shift_jis"), "x", "25°C", "only a guess"),
+        ("# ｰ\nx".encode("shift_jis"), "x", "25°C", "only a guess"),
+        ("# 表示".encode("shift_jis"), "\\", "/", "middle of a character"),
+        ("# для\nx".encode("cp1251"), "x", "señor", "only a guess"),
         (b"x\ny\nx\n", "x", "z", "2 times, at lines 1, 3;"),
         (b"}\n}\n}\n", "}\n}", "z", "2 times, at lines 1, 2;"),
     ],
@@ -53,6 +57,17 @@ def test_an_edit_does_to_mixed_line_ends_what_it_does_to_plain_ones(pieces, old)
 def test_an_edit_that_could_do_harm_is_refused(before, old, new, why):
     with pytest.raises(EditRefused, match=why):
         edit(before, old, new)
+
+
+def test_under_a_guessed_encoding_only_the_files_own_text_is_saved_in_it():
+    data = "# 日本語\nx\n".encode("shift_jis")
+    file = decode(data)
+    comment = file.text.partition("\n")[0]
+    assert edit(data, "x", comment).decode("shift_jis") == "# 日本語\n# 日本語\n"
+    assert rewritten(file, f"{comment}\ny\n").decode("shift_jis") == "# 日本語\ny\n"
+    assert rewritten(file, "25°C") is None  # Nothing of the old text stays, so UTF-8 is right.
+    with pytest.raises(EditRefused, match="only a guess"):
+        rewritten(file, f"{comment}\n25°C\n")
 
 
 def test_a_rewrite_has_one_mark_and_one_encoding():

@@ -132,7 +132,7 @@ async def test_read_of_a_huge_file_a_pipe_a_binary_and_a_folder(chat, directory)
         (b"a\r\nb\r\n", "a\r\nb", "c\r\nd", b"c\r\nd\r\n"),
         (b"a\r\nb\r\n", "\nb", "\nc", b"a\r\nc\r\n"),
         (b"a\nb\nc\r\nd\n", "b", "x\ny", b"a\nx\ny\nc\r\nd\n"),
-        (b"caf\xe9\nb", "b", "é", b"caf\xe9\n\xe9"),
+        (b"caf\xe9\nb", "b", "café", b"caf\xe9\ncaf\xe9"),
     ],
 )
 async def test_edit_leaves_the_other_bytes_as_they_were(chat, directory, before, old, new, after):

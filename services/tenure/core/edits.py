@@ -12,6 +12,8 @@ from tenure.core.encoding import TextFile, with_newline
 EDITED_BYTES = 32 * limits.MIB
 LISTED_LINES = 10
 BOM = "\ufeff"
+WORD = re.compile(r"[\w\x80-\U0010ffff]+")
+NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class EditRefused(ValueError):
@@ -24,10 +26,16 @@ class NoMatch(EditRefused):
 
 def rewritten(file: TextFile, content: str) -> bytes | None:
     """The content with the file's encoding, mark and line ends. None if its encoding won't do."""
-    if file.mixes_encodings:
-        return None
+    content = in_style_of(file, content)
+    if file.is_guessed:
+        words = _non_ascii_words(content)
+        added = words - _non_ascii_words(file.text)
+        if added and added != words:  # Neither encoding is sure to be right for both kinds.
+            raise _only_a_guess(file, min(added))
+        if added or file.bom:
+            return None
     try:
-        return file.encode(in_style_of(file, content))
+        return file.encode(content)
     except UnicodeEncodeError:
         return None
 
@@ -76,6 +84,32 @@ def _check_encodable(file: TextFile, old: str, new: str) -> None:
     added = "".join(set(new) - set(old))
     if not added.isascii() and file.mixes_encodings:
         raise EditRefused("its encoding is mixed or unknown, so only ASCII can be added to it")
+    if not file.is_guessed:
+        return
+    # In Shift JIS, GBK and Big5, the second byte of a character can look like one of these.
+    may_cut = "@" <= old[0] <= "~" and new[:1] != old[0]
+    if may_cut and re.search(rf"(?<=[^\x00-\x7f]){re.escape(old.splitlines()[0])}", file.text):
+        raise EditRefused(
+            f"{file.encoding} is only a guess at its encoding, so `old` may begin in the middle of "
+            "a character; begin it earlier"
+        )
+    if not new.isascii():
+        # What is copied from the file goes back as the same bytes, whatever they stand for.
+        kept = set(NOT_ASCII.findall(old))
+        for word in sorted(_non_ascii_words(new) - _non_ascii_words(file.text)):
+            if not kept.issuperset(NOT_ASCII.findall(word)):
+                raise _only_a_guess(file, word)
+
+
+def _non_ascii_words(text: str) -> set[str]:
+    return {word[0] for word in WORD.finditer(text) if not word[0].isascii()}
+
+
+def _only_a_guess(file: TextFile, word: str) -> EditRefused:
+    return EditRefused(
+        f"it is not UTF-8, and {file.encoding} is only a guess at its encoding, so {word[:40]!r} "
+        "might be saved as other characters; use an escape, or convert the file to UTF-8 first"
+    )
 
 
 def _replace_among_crlf(file: TextFile, plain: str, old: str, new: str) -> str:

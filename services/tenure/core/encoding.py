@@ -30,9 +30,14 @@ class TextFile:
         return "\r\n" if 2 * self.text.count("\r\n") > self.text.count("\n") else "\n"
 
     @property
+    def is_guessed(self) -> bool:
+        """Whether its bytes may as well be Shift JIS, Windows-1251 or any other old encoding."""
+        return self.encoding in LEGACY_ENCODINGS
+
+    @property
     def mixes_encodings(self) -> bool:
         """Whether it is not UTF-8 as a whole, and yet parts of it are."""
-        if self.encoding not in LEGACY_ENCODINGS:
+        if not self.is_guessed:
             return False
         return bool(self.bom) or not self.encode(self.text).decode(errors="ignore").isascii()
 

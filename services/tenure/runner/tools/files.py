@@ -131,9 +131,13 @@ class Write(FileWriter):
 
     def outcome(self, path: str) -> tuple[bytes, str]:
         before, note = _sample_of(path), ""
-        if (data := rewritten(before, self.content)) is None:
+        try:
+            data = rewritten(before, self.content)
+        except EditRefused as why:
+            raise ToolError(f"{self.path} was not changed: {why}") from None
+        if data is None:
             data = in_style_of(before, self.content).encode()
-            note = f" It is now UTF-8, because it could not be kept in {before.encoding}."
+            note = f" It is now UTF-8, because it could not safely be kept in {before.encoding}."
         return data, f"Wrote {len(data)} bytes to {self.path}.{note}"
 
 
