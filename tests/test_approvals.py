@@ -132,3 +132,20 @@ async def test_interrupting_a_waiting_session_closes_its_approvals(chat, client)
     assert (session.status, list(session.approvals)) == (pb.STATUS_INTERRUPTED, [])
     assert await chat.run() == "done"
     assert chat.requests[-1].texts("tool") == [f"Error: {notes.NOT_RUN}"]
+
+
+async def test_a_task_asks_with_its_whole_prompt_and_always_covers_the_agent(
+    new_cluster, model, directory
+):
+    cluster = new_cluster(config='[permissions]\nask = ["task"]\n')
+    prompt = "Look: here.\n" * 500 + "Then push."
+    async with cluster.client() as client:
+        chat = await Chat.create(client, model, directory)
+        tasks = [Reply(calls=[Call("task", agent="default", prompt=p)]) for p in (prompt, "More.")]
+        chat.script(*tasks, "done")
+        await chat.run(auto_approve=False)
+        [approval] = (await chat.get()).approvals
+        assert approval.subject == f"default: {prompt}"
+        await client.approve(chat.id, approval.id, always=True)
+        await chat.settled()
+        assert len(chat.requests[-1].texts("tool")) == 2

@@ -32,10 +32,10 @@ async def test_each_tool_keeps_a_file_in_the_form_that_it_was_saved_in(chat, dir
     )
     assert set(texts) == {"café\r\nprice €5\r\n"}
 
-    await chat.call(*(Call("edit", path=name, old="é\nprice", new="és\n\nßó") for name in names))
-    assert on_disk() == saved("cafés\n\nßó €5\n")
-    await chat.call(*(Call("write", path=name, content="naïve\n") for name in names))
-    assert on_disk() == saved("naïve\n")
+    await chat.call(*(Call("edit", path=name, old="é\nprice", new="és\n\ncafé") for name in names))
+    assert on_disk() == saved("cafés\n\ncafé €5\n")
+    await chat.call(*(Call("write", path=name, content="€5\n") for name in names))
+    assert on_disk() == saved("€5\n")
 
 
 async def test_text_that_an_encoding_lacks_never_leaves_a_file_in_two(chat, directory):
@@ -47,6 +47,13 @@ async def test_text_that_an_encoding_lacks_never_leaves_a_file_in_two(chat, dire
     assert (directory / "a").read_bytes() == b"caf\xe9\r\n"
     assert "now UTF-8" in written
     assert (directory / "b").read_bytes() == "é→\r\n".encode()
+
+
+async def test_a_path_that_names_a_folder_makes_no_file(chat, directory):
+    results = await chat.call(*(Call("write", path=path, content="") for path in ("a/", "b/.")))
+    assert all("names a folder" in result for result in results)
+    assert not (directory / "a").exists()
+    assert not (directory / "b").exists()
 
 
 async def test_a_file_of_many_blocks_is_read_in_its_encoding(chat, directory):

@@ -339,6 +339,8 @@ class History:
 
 def grant_of(approval: pb.Approval) -> bytes:
     subject = "" if approval.whole_tool else approval.subject
+    if approval.tool == "task":  # It reads `AGENT: PROMPT`, and `always` covers any prompt.
+        subject = subject.partition(": ")[0]
     return hashlib.sha256(f"{approval.tool}\0{subject}".encode()).digest()[:16]
 
 

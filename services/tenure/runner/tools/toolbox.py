@@ -168,6 +168,11 @@ class Toolbox:
     def _built_in(self, tool: Tool) -> _Prepared:
         judge = partial(self._permissions.judge, tool.tool_name, default=Verdict.ALLOW)
         if isinstance(tool, Write | Edit):
+            if os.path.basename(tool.path) in ("", ".", ".."):  # Resolving the path would hide it.
+                raise ToolError(
+                    f"{tool.path!r} names a folder. Give a file's path: write makes the folders "
+                    "above a file."
+                )
             intent = replace(self._judge_path(tool), has_diff=True)
             diff = partial(preview, tool, intent.subject, self._permissions)
             return _Prepared(intent, tool.run, [intent.subject], diff)
@@ -181,8 +186,8 @@ class Toolbox:
                 raise ToolError(
                     f"There is no such agent. They are {', '.join(self._offer.agents)}."
                 )
-            asks = _asks(judge(tool.agent))
-            return _Prepared(Intent(tool.agent, needs_consent=asks, performer=Performer.CHILD))
+            asks, task = _asks(judge(tool.agent)), f"{tool.agent}: {tool.prompt}"
+            return _Prepared(Intent(task, needs_consent=asks, performer=Performer.CHILD))
         subject = getattr(tool, "name", "")  # A skill's.
         return _Prepared(Intent(subject, True, needs_consent=_asks(judge(subject))), tool.run)
 
