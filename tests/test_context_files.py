@@ -220,3 +220,22 @@ async def test_no_number_of_skills_stops_a_run(chat, directory):
     assert "- s0000: word" in system and len(system) < 2 * limits.INSTRUCTION_BYTES
     unread, unlisted = (await chat.events("turn_started"))[0].omissions
     assert "from s1000 on" in unread.subject and "256 KiB" in unlisted.reason
+
+
+@pytest.mark.parametrize(
+    "command",
+    ['cd "my pkg" && ls', "cd my\\ pkg", "ls 'my pkg'/src", """sh -c 'echo --dir="my pkg"'"""],
+)
+async def test_a_quoted_folder_in_a_command_gives_its_instructions(chat, directory, command):
+    save(directory, {"my pkg/AGENTS.md": RULE})
+    await chat.call(Call("bash", command=command))
+    assert times_shown(chat) == 1
+
+
+async def test_a_skill_that_only_a_person_may_start_is_not_offered(chat, directory):
+    text = "---\ndescription: Does {}.\ndisable-model-invocation: {}\n---\nSteps."
+    save(directory, {".claude/skills/ship/SKILL.md": text.format("shipping", "True # risky")})
+    save(directory, {".claude/skills/lint/SKILL.md": text.format("linting", "false")})
+    [result] = await chat.call(Call("skill", name="ship"))
+    assert "no such skill. On offer: lint." in result
+    assert (times_shown(chat, "Does shipping"), times_shown(chat, "Does linting")) == (0, 1)

@@ -11,6 +11,8 @@ from tenure.core.text import one_line, well_formed
 FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 FRONT_MATTER_CHARACTERS = 16_384
 FIELD = re.compile(r"^[ \t]*([\w-]+)[ \t]*:(.*)")
+USED_FIELDS = ("name", "description", "disable-model-invocation")
+TRUE = re.compile(r"""["']?(?:true|yes|on|1)\b""", re.IGNORECASE)
 NAME_WIDTH = 64
 DESCRIPTION_WIDTH = 1024
 
@@ -21,6 +23,7 @@ class Skill:
     description: str
     folder: str
     text: str
+    for_model: bool = True  # False if its author lets only a person start it.
 
 
 def parse_skill(folder: str, text: str) -> Skill:
@@ -30,7 +33,9 @@ def parse_skill(folder: str, text: str) -> Skill:
         fields, text = _fields(match[1]), text[match.end() :].strip()
     name = fields.get("name", "").partition("\n")[0] or folder.rpartition("/")[2]
     description = fields.get("description") or text.lstrip("#- \n").partition("\n")[0]
-    return Skill(one_line(name, NAME_WIDTH), one_line(description, DESCRIPTION_WIDTH), folder, text)
+    name, description = one_line(name, NAME_WIDTH), one_line(description, DESCRIPTION_WIDTH)
+    for_model = not TRUE.match(fields.get("disable-model-invocation", ""))
+    return Skill(name, description, folder, text, for_model)
 
 
 def _fields(front_matter: str) -> dict[str, str]:
@@ -48,7 +53,7 @@ def _fields(front_matter: str) -> dict[str, str]:
             current = lines[field[1].lower()] = [field[2].strip()]
         elif not line.startswith("#"):
             current.append(f" {line}")
-    return {key: _value("\n".join(lines[key])) for key in ("name", "description") if key in lines}
+    return {key: _value("\n".join(lines[key])) for key in USED_FIELDS if key in lines}
 
 
 def _value(written: str) -> str:

@@ -4,6 +4,7 @@ import itertools
 import os
 import platform
 import re
+import shlex
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,9 @@ INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
 SKILL_FOLDERS = (".claude/skills", ".agents/skills")
 # What is below these is a dependency, a skill or the like, and gives the project no instructions.
 SKIPPED_FOLDERS = frozenset({".git", ".agents", ".claude", "node_modules", "site-packages"})
+COMMAND_WORD = re.compile(r"""(?:[^\s"'\\`;&|<>()=:\0]|\\.|'[^'\0]*+'|"(?:[^"\\\0]|\\.)*+")++""")
+QUOTING = re.compile(r"""["'\\]""")
 # How much of a command is searched for paths.
-COMMAND_WORD = re.compile(r"""[^\s"'`;&|<>()=:\0]+""")
 COMMAND_CHARACTERS = 4096
 COMMAND_WORDS = 32
 
@@ -180,13 +182,22 @@ class Surroundings:
             if found:
                 skills |= {skill.name: skill for skill in found.skills}
                 omissions += found.omissions
-        return skills
+        return {name: skill for name, skill in skills.items() if skill.for_model}
 
 
 def paths_in_command(command: str) -> list[str]:
     """Its first words, any of which may be a path: `cd pkg`, `pytest pkg/tests`, `--dir=pkg`."""
-    words = dict.fromkeys(COMMAND_WORD.findall(command[:COMMAND_CHARACTERS]))
+    words = dict.fromkeys(_words_in(command[:COMMAND_CHARACTERS]))
     return list(itertools.islice(words, COMMAND_WORDS))
+
+
+def _words_in(command: str) -> Iterator[str]:
+    """What is quoted may be one path, as in `cd "my pkg"`, or a command, as after `bash -c`."""
+    for written in COMMAND_WORD.findall(command):
+        word = "".join(shlex.split(written)) if QUOTING.search(written) else written
+        yield word
+        if word != written:
+            yield from _words_in(word)
 
 
 def _is_real_folder(path: str) -> bool:
