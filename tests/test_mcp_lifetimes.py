@@ -42,7 +42,8 @@ async def test_a_running_session_keeps_its_server_through_an_edit_of_the_config(
 async def test_on_the_local_stack_a_server_starts_in_each_directory(tmp_path, directory, model):
     tenure, spaced = Shell(tmp_path / "home", directory), directory / "a b"
     absent = '[mcp.absent]\ncommand = ["no-such-server"]\n'
-    tenure.configure(model.config() + raw_mcp_server.config("raw") + absent)
+    crashing = '[mcp.crashing]\ncommand = ["sh", "-c", "echo no module $((6 * 7)) >&2"]\n'
+    tenure.configure(model.config() + raw_mcp_server.config("raw") + absent + crashing)
     spaced.mkdir()
 
     def where(name, folder):
@@ -50,10 +51,12 @@ async def test_on_the_local_stack_a_server_starts_in_each_directory(tmp_path, di
         tenure.directory = folder
         done = tenure("run", "go", "--session", name, "--yes")
         assert done.stderr.count("left out the MCP server absent: it cannot be reached") == 1
+        assert done.stderr.count("`tenure logs runner`") == 1  # Only the one that crashed ever ran.
         return json.loads(model.requests_of(name)[-1].texts("tool")[0])
 
     try:
         first, second, third = where("a", directory), where("b", spaced), where("c", directory)
+        assert "no module 42" in tenure("logs", "runner").stdout
     finally:
         tenure("down")
     assert (first["cwd"], second["cwd"], third) == (str(directory), str(spaced), first)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 LIST_EVERY_S = 60
 LIST_S = 5
 MAX_PAUSE_S = 30
+# What a server prints may hold its keys, so it is not quoted to the model or stored in a session.
+SEE_LOGS = "; its standard error is in the runner's log (`tenure logs runner`)"
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +107,8 @@ class McpServer:
             except Exception as error:
                 self._client = None
                 self.trouble = _cause(error)
+                if self.config.command and not isinstance(error, LookupError):  # It was started.
+                    self.trouble += SEE_LOGS
                 log.warning("the MCP server %s cannot be reached: %s", self.name, self.trouble)
             if self._listed:
                 pause_s = 0
