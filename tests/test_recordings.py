@@ -41,7 +41,7 @@ def test_a_recording_gives_what_is_expected_however_it_is_split(name):
             with pytest.raises(ModelError) as error:
                 play(name, expected, seed)
             assert isinstance(error.value, Overflow) == ("overflow" in name)
-            assert error.value.transient == ("rate_limit" in name)
+            assert error.value.transient == ("rate_limit" in name or "groq_error" in name)
             continue
         draft, usage = play(name, expected, seed), expected["usage"] or {}
         parts = draft.parts(with_calls=True)

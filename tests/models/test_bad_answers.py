@@ -116,6 +116,23 @@ async def test_an_empty_or_cut_answer_is_asked_for_again_and_then_fails(
     assert len(chat.requests) == 5
 
 
+COMMENTARY = {"type": "message", "phase": "commentary", "content": [{"text": "I will look."}]}
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        '<tool_call>{"name": "read"}</tool_call>',
+        "Let me see.</think>",
+        sse({"type": "response.output_item.done", "output_index": 5, "item": COMMENTARY}),
+    ],
+)
+async def test_text_that_is_no_answer_is_asked_for_again(client, model, directory, said):
+    chat = await Chat.create(client, model, directory, model="responses/m")
+    chat.script(Reply(said), "Done.")
+    assert (await chat.run()).endswith("Done.")
+
+
 async def test_an_announced_call_that_never_came_is_asked_for_again(chat):
     chat.script(Reply("I will look.", finish="tool_calls"), " Done.")
     assert await chat.run() == "I will look. Done."

@@ -294,12 +294,42 @@ async def test_compact_gives_up_only_the_pinned_input_that_is_refused(chat):
 async def test_compact_gives_nothing_up_if_every_request_is_refused(new_chat, status):
     chat = await new_chat("medium")
     await fill(chat, 3000)
-    chat.script(Refusal(410))
+    chat.script(Refusal(400, "no", "content_filter"))
     chat.script_summaries(lambda _: Refusal(status, "closed for today"))
     await chat.run()
     await compact(chat)
     assert "closed for today" in (await chat.events("compaction_failed"))[-1].error.message
     assert "compaction" not in await chat.kinds()
+
+
+async def test_compact_after_an_outage_keeps_the_unanswered_prompt(new_chat):
+    chat = await new_chat("medium", keep_tokens=0)
+    await fill(chat, 100)
+    chat.script(Refusal(401))
+    await chat.run("never touch production")
+    await compact(chat)
+    assert (await chat.context())[0].compaction.rules[-1].text == "never touch production"
+
+
+@pytest.mark.parametrize("apology", ["I'm sorry, but I can't help with that.", "I am unable to."])
+async def test_an_apology_is_not_taken_for_a_summary(new_chat, apology):
+    chat = await new_chat()
+    chat.script_summaries(lambda _: apology)
+    answer = await fill(chat, 28_000)
+    await fill(chat, 10)
+    assert chat.requests[-1].texts("assistant") == [answer]
+    assert "would not summarize" in (await chat.events("compaction_failed"))[0].error.message
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (500, "Context size has been exceeded."),
+        (429, "Request too large for a model on tokens per min: Limit 15000, Requested 16709"),
+    ],
+)
+def test_an_overflow_under_a_status_that_is_otherwise_retried(status, message):
+    assert isinstance(refusal(status, {}, message.encode()), Overflow)
 
 
 async def test_a_413_drops_the_media_and_leaves_the_window(new_chat, client):

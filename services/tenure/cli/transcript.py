@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tenure import v1 as pb
 from tenure.cli.describe import WIDTH, describe_call, describe_status
 from tenure.cli.terminal import out, out_json, say
+from tenure.core import notes
 from tenure.core.text import one_line
 from tenure.core.usage import count_events
 
@@ -75,6 +76,8 @@ class Transcript:
             case "session_moved":
                 where = event.session_moved.workspace
                 self.note(f"moved to {where}; `tenure sync start` keeps a copy here up to date")
+            case "synthetic_added" if event.synthetic_added.text == notes.STEP_LIMIT:
+                self.note("the step limit is reached, so the work may be unfinished", "yellow")
             case "compaction_ended":
                 self.note("the history was compacted")
             case "compaction_failed":

@@ -45,10 +45,9 @@ class Compaction:
         if not job.budget.context:
             return _declined(f"the window of {job.model} is unknown; set its `context`")
         started = pb.CompactionStarted(message_id=self._message_id, reason=reason)
-        if not automatic:
-            rescue = await asyncio.to_thread(checkpoints.select_after_failure, history.messages)
-            if rescue:
-                return await self._summarize(started, rescue, *rescue.to_summarize())
+        if history.maybe_refused and not automatic:
+            rescue = await asyncio.to_thread(checkpoints.select_after_refusal, history.messages)
+            return await self._summarize(started, rescue, *rescue.to_summarize())
         selection = await asyncio.to_thread(
             checkpoints.select, history.messages, job.budget, count_tokens, needed=automatic
         )

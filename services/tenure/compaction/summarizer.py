@@ -8,7 +8,13 @@ from opentelemetry import context as otel_context
 
 from tenure import v1 as pb
 from tenure.core import notes
-from tenure.core.compaction.prompt import Passes, WindowTooSmall, is_shaped, summary_prompt
+from tenure.core.compaction.prompt import (
+    Passes,
+    WindowTooSmall,
+    is_apology,
+    is_shaped,
+    summary_prompt,
+)
 from tenure.core.compaction.serialize import SEPARATOR
 from tenure.core.remedies import Remedies
 from tenure.core.usage import add_usage
@@ -122,6 +128,8 @@ class Summarizer:
                 break
         if not summary:
             raise EmptyAnswer("the summary was blank")
+        if is_apology(summary):
+            raise Declined(f"the model would not summarize: {summary}")
         return summary
 
     async def _ask(self, prompt: str) -> Draft:

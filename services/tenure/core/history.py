@@ -80,6 +80,7 @@ class History:
         self.overflows = 0
         self.refused_by = ""  # The model that found the context, as it stands, too long.
         self.learnt_contexts: dict[str, int] = {}
+        self.maybe_refused = False  # The last answer failed, perhaps for what the context says.
         self.remedies = Remedies()
         self.repeats = Repeats()
         self.media_bytes = 0  # Of the context's images and PDFs, as they count towards a request.
@@ -272,6 +273,7 @@ class History:
         self.learnt_contexts, self.grants = dict(carry.learnt_contexts), set(carry.grants)
         self.media_from_seq.clear()
         self.media_bytes = sum(media.weights(ended.checkpoint.files))
+        self.maybe_refused = False
         self.remedies = Remedies(carry.proven_remedies, carry.tried_remedies)
         self.repeats.forget()
         self.epoch = copy(carry.epoch) if carry.HasField("epoch") else None
@@ -296,6 +298,7 @@ class History:
         self.open_answer = None
         self._start_changed |= ended.reasoning_refused or ended.media_refused
         self.refused_by = answer.model if ended.learnt_context or ended.remedy.compact else ""
+        self.maybe_refused = ended.HasField("error") and not ended.history_not_at_fault
         if ended.HasField("remedy"):
             self.remedies.tried.append(ended.remedy)
         if ended.learnt_context:

@@ -15,6 +15,8 @@ from tenure.llm.lowering import Json, is_json_object
 from tenure.llm.think_tags import ThinkTags
 
 CUT_CALL = "The answer reached its length limit in the middle of this call, so it was not run."
+# How open models' templates end a call. A server with no parser for them leaves that in the text.
+CALL_ENDINGS = ("</tool_call>", "</function>", "</function_calls>")
 
 Kind = Literal["text", "reasoning", "call", "hosted"]
 
@@ -113,11 +115,16 @@ class Draft:
         if self._calls and with_calls:  # Whatever the reason given: some say `stop` after calls.
             self.finish = self.finish if self.finish == pb.FINISH_LENGTH else pb.FINISH_TOOL_CALLS
             return
-        spoke = bool(self.text.whole().strip())
+        spoke = self.text.whole().strip()
         if self.finish == pb.FINISH_LENGTH:
             raise CutAnswer("the answer stopped at the output limit")
         if self.finish == pb.FINISH_TOOL_CALLS and not self._calls:
             raise EmptyAnswer("the answer announced a tool call, and had none")
+        if with_calls and (spoke.endswith(CALL_ENDINGS) or spoke.startswith("[TOOL_CALLS]")):
+            raise EmptyAnswer("the answer has a tool call as text, which the server did not parse")
+        phases = {str(block.metadata.get("phase")) for block in self.blocks if block.kind == "text"}
+        if spoke.endswith("</think>") or (with_calls and phases == {"commentary"}):
+            raise EmptyAnswer("the answer was only reasoning or commentary")
         # After the provider's own tools, a model that has said nothing is asked to go on.
         if not (spoke or (with_calls and any(block.kind == "hosted" for block in self.blocks))):
             raise EmptyAnswer("the answer was empty")

@@ -22,6 +22,7 @@ T = TypeVar("T")
 MAX_DELAY_S = 120
 ERROR_WIDTH = 400
 SHORTEST_SECRET = 8
+SHORTEST_KEY = 4  # A shorter one is a dummy for a local server, and hiding it would garble words.
 MESSAGE_CHARACTERS = 4000  # Some servers quote the whole request. Only this much is searched.
 
 TRANSIENT_STATUSES = frozenset({408, 409, 429})
@@ -50,6 +51,8 @@ POLICY = words(
 )
 # Some servers refuse a request when it is the model's answer to it that they cannot parse.
 UNPARSED_ANSWER = words(r"tool_use_failed|output_parse_failed|(parsing|to parse) tool call")
+# OpenAI's 429 for a request that is larger than a whole minute's allowance, and so never passes.
+OVER_THE_RATE = words(r"request too large for")
 
 # How servers are known to say that a request is too long.
 OVERFLOW = words(
@@ -57,6 +60,7 @@ OVERFLOW = words(
     r"|exceeds? (the )?(available )?context (window|size|limit)|maximum (context|prompt) length is"
     r"|input tokens exceed|context length is only|longer than the context length"
     r"|input token count.{0,40}exceeds|reduce the length of the messages|too large for model with"
+    r"|context size has been exceeded"
 )
 # Other wordings are known by a word of SIZE, one of EXCESS, and none of OTHER_LIMITS.
 SIZE = words(r"context|prompt|input|token")
@@ -90,8 +94,9 @@ def _secrets_of(model: Model) -> list[str]:
     """The key, and whatever in the headers or the address may be one. The longest is first."""
     query = URL(str(model.provider.base_url)).query
     values = " ".join([*model.settings.headers.values(), *query.values()]).split()
-    secrets = [model.key, *(value for value in values if len(value) >= SHORTEST_SECRET)]
-    return sorted(filter(None, secrets), key=len, reverse=True)
+    secrets = [value for value in values if len(value) >= SHORTEST_SECRET]
+    secrets += [model.key] if len(model.key) >= SHORTEST_KEY else []
+    return sorted(secrets, key=len, reverse=True)
 
 
 class Rejected(ModelError):
@@ -155,7 +160,7 @@ def _classify(status: int, message: str, kind: str, text: str, transient: bool) 
     clues = f"{message[:MESSAGE_CHARACTERS]} {kind}"
     if status == 402 or NO_CREDIT.search(clues):
         return ModelError(f"add credit to the account; {text}")
-    if status == 413 or "request_too_large" in kind:
+    if status == 413 or "request_too_large" in kind or OVER_THE_RATE.match(clues):
         return TooManyBytes(text)
     if UNPARSED_ANSWER.search(clues):
         return ModelError(text, transient=True)

@@ -6,7 +6,7 @@ from tenure.llm.errors import ModelError, Overflow, words
 OUT_OF_WINDOW = words(r"context_window")
 BROKEN = words(
     r"error(?!_toxic)|malformed|unexpected|abort|cancel|timeout|deadline|insufficient"
-    r"|missing|too_many|^other$"
+    r"|missing|too_many|repetition|^other$"
 )
 FINISHES = [
     (words(r"length|max_\w*tokens|max_messages|incomplete|continuation"), pb.FINISH_LENGTH),

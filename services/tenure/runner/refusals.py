@@ -34,6 +34,9 @@ class FailedRequest:
         """What to record of the failure, and the seconds until the next attempt, if any."""
         error, history, name = self._error, self._history, self._model.name
         ended = pb.AnswerEnded(error=error.failure(self._model, pb.ERROR_REASON_MODEL_ERROR))
+        ended.history_not_at_fault = not (
+            isinstance(error, Declined | EmptyAnswer | Overflow) or type(error) is Rejected
+        )
         tried = history.remedies.tried_on(name)
         # Attempts that changed the request do not use up the patience for an outage.
         attempt = max(self._attempt - len(tried) - history.overflows, 1)
@@ -52,7 +55,7 @@ class FailedRequest:
             return ended, 0  # A compaction comes first.
         if error.transient and attempt < max_attempts:
             return ended, retry_delay_s(error, attempt)
-        if isinstance(error, Declined | EmptyAnswer | Overflow) or type(error) is Rejected:
+        if not ended.history_not_at_fault:
             ended.error.message += f"; {WAY_OUT}"
         return ended, None
 

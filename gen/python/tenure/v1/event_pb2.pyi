@@ -715,6 +715,7 @@ class AnswerEnded(_message.Message):
     MEDIA_REFUSED_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     REQUEST_HASH_FIELD_NUMBER: _builtins.int
+    HISTORY_NOT_AT_FAULT_FIELD_NUMBER: _builtins.int
     message_id: _builtins.str
     finish: _message_pb2.Finish.ValueType
     learnt_context: _builtins.int
@@ -725,6 +726,8 @@ class AnswerEnded(_message.Message):
     """The provider refused a request with images or PDFs. This model is now given only their names."""
     request_hash: _builtins.bytes
     """The SHA-256 of the request's body. Empty if the runner was lost before the answer ended."""
+    history_not_at_fault: _builtins.bool
+    """The error has nothing to do with what the history says, as with an outage or a bad key."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[_message_pb2.Part]: ...
     @_builtins.property
@@ -753,10 +756,11 @@ class AnswerEnded(_message.Message):
         media_refused: _builtins.bool = ...,
         remedy: Global___Remedy | None = ...,
         request_hash: _builtins.bytes = ...,
+        history_not_at_fault: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "remedy", b"remedy", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "learnt_context", b"learnt_context", "media_refused", b"media_refused", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "remedy", b"remedy", "request_hash", b"request_hash", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "history_not_at_fault", b"history_not_at_fault", "learnt_context", b"learnt_context", "media_refused", b"media_refused", "message_id", b"message_id", "parts", b"parts", "reasoning_refused", b"reasoning_refused", "remedy", b"remedy", "request_hash", b"request_hash", "retry", b"retry", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

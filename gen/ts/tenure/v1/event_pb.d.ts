@@ -853,6 +853,13 @@ export declare type AnswerEnded = Message<"tenure.v1.AnswerEnded"> & {
    * @generated from field: bytes request_hash = 11;
    */
   requestHash: Uint8Array;
+
+  /**
+   * The error has nothing to do with what the history says, as with an outage or a bad key.
+   *
+   * @generated from field: bool history_not_at_fault = 12;
+   */
+  historyNotAtFault: boolean;
 };
 
 /**

@@ -74,15 +74,13 @@ def select(
     return None
 
 
-def select_after_failure(messages: Sequence[pb.Message]) -> Selection | None:
-    """For a session whose last request failed, and None for any other.
+def select_after_refusal(messages: Sequence[pb.Message]) -> Selection:
+    """For a history with some text that the provider may be refusing.
 
-    The provider may be refusing some text in the history. So nothing is kept as it is but what a
-    model has since answered, and if a checkpoint like that has been refused too, not even that.
+    The only words that are kept as they are, are prompts that a model has since answered. If a
+    checkpoint like that has been refused too, they go as well.
     """
     answers = [message for message in messages if message.HasField("assistant")]
-    if not (answers and answers[-1].assistant.HasField("error")):
-        return None
     previous = next((m.compaction for m in messages if m.HasField("compaction")), None)
     answered = (answer.seq for answer in answers if not answer.assistant.HasField("error"))
     doubted_from_seq = max(answered, default=0)

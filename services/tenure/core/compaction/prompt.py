@@ -1,5 +1,6 @@
 """The requests for a summary. A conversation that is too long for one is folded in passes."""
 
+import re
 from collections import deque
 from collections.abc import Iterable
 
@@ -57,10 +58,19 @@ nothing else:
 AGAIN = "Your last try was too long or ignored the template. Keep to the template, and be briefer."
 
 PIECE_CHARACTERS = 256
+APOLOGY = re.compile(
+    r"(I.{1,2}m )?sorry|I (apolog|can(not|.t)|won.t|am (not |un)able)|I.m (not |un)able",
+    re.IGNORECASE,
+)
 
 
 def is_shaped(summary: str) -> bool:
     return any(heading in summary for heading in HEADINGS)
+
+
+def is_apology(summary: str) -> bool:
+    """Whether the model has declined, in place of a summary. That must not become the history."""
+    return bool(APOLOGY.match(summary)) and not is_shaped(summary)
 
 
 def summary_prompt(conversation: str, prior: str, *, again: bool = False) -> str:
