@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -37,13 +37,16 @@ class Listing:
 
 
 def listing_of(model: Model) -> Listing:
-    listing = _listed(model.provider_name, str(model.provider.base_url), model.id)
-    if model.settings.context:
-        listing = replace(listing, context=model.settings.context, dearer_from=0)
-    if model.settings.price:
-        listing = replace(listing, price=partial(_at, model.settings.price), dearer_from=0)
-    default_output = ANTHROPIC_OUTPUT if model.provider.protocol == "anthropic" else 0
-    return replace(listing, output=model.settings.output or default_output)
+    listed, own = (
+        _listed(model.provider_name, str(model.provider.base_url), model.id),
+        model.settings,
+    )
+    return Listing(
+        context=own.context or listed.context,
+        output=own.output or (ANTHROPIC_OUTPUT if model.provider.protocol == "anthropic" else 0),
+        dearer_from=0 if own.context or own.price else listed.dearer_from,
+        price=partial(_at, own.price) if own.price else listed.price,
+    )
 
 
 def preload_listings(config: Config) -> bool:

@@ -137,7 +137,7 @@ class Draft:
 
     def _sort_out_reasoning(self, *, last: bool) -> None:
         """Move what the text begins with between think tags to a block of its own, before it."""
-        if self._think_tags.passed:
+        if self._think_tags.passed or not (self.text.pieces or self._think_tags.held):
             return
         reasoning, text = self._think_tags.split("".join(self.text.pieces), last=last)
         self.text.pieces[:] = [text] if text else []

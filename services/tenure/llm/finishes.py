@@ -1,5 +1,7 @@
 """What it means that an answer ended as it did. Servers have many words for each way."""
 
+from functools import lru_cache
+
 from tenure import v1 as pb
 from tenure.llm.errors import ModelError, Overflow, words
 
@@ -30,10 +32,9 @@ BEST_FIRST = [
 ]
 
 
+@lru_cache(64)
 def finish_of(reason: str) -> pb.Finish.ValueType:
     """Raises `ModelError` for a reason which says that the answer is no good."""
-    if reason == "stop":
-        return pb.FINISH_STOP
     if OUT_OF_WINDOW.search(reason):
         raise Overflow(f"the answer ended with {reason}")
     if BROKEN.search(reason):

@@ -105,19 +105,21 @@ class Decoder(base.Decoder):
         self._calls_by_index: dict[int | None, Block] = {}
 
     def take(self, event: Json) -> bool:
-        if event.get("error") or event.get("object") == "error":
+        choices = event.get("choices") or ()
+        if event.get("error") or (not choices and event.get("object") == "error"):
             raise stream_error(event)
         draft, moved = self._draft, False
         if usage := event.get("usage"):
             draft.usage = openai_usage(usage, "prompt_tokens", "completion_tokens")
-        for choice in event.get("choices") or ():
+        for choice in choices:
             if delta := choice.get("delta"):
                 moved |= self._delta(delta)
             if choice.get("error"):
                 raise stream_error(choice)
             if finish := choice.get("finish_reason"):
                 # OpenRouter gives `stop` for some of its providers' failures.
-                self._finish(text_of(choice.get("native_finish_reason")) or finish)
+                if native := text_of(choice.get("native_finish_reason")):
+                    self._finish(native)
                 self._finish(finish)
         return moved
 
