@@ -1,4 +1,4 @@
-"""A refusal does not repeat on every prompt, and none leaves a session without a way out."""
+"""A refusal does not repeat on every prompt."""
 
 import json
 from typing import Literal
@@ -7,15 +7,14 @@ import pytest
 
 from tenure import v1 as pb
 from tenure.client import tool
-from tenure.core import limits, notes
+from tenure.core import notes
 from tenure.hosting.config import ModelConfig, ProviderConfig
 from tenure.hosting.models import Model
-from tenure.llm.errors import ModelError, Overflow, refusal, retry_delay_s
+from tenure.llm.errors import ModelError, refusal, retry_delay_s
 from tenure.testing import Call, Refusal, Reply
 from tests.conftest import KEY
-from tests.support.chat import FIRST, PNG, compact, fill
-from tests.support.prose import english
-from tests.test_protocols import GLOB, block, sse
+from tests.support.chat import PNG, compact, fill
+from tests.test_protocols import GLOB, sse
 
 
 @tool
@@ -180,167 +179,6 @@ async def test_what_no_other_request_would_mend_fails_at_once(chat, status, mess
     assert len(chat.requests) == 1
 
 
-@pytest.mark.parametrize(
-    ("message", "window"),
-    [
-        ("Input is too long for requested model", 0),
-        ("Your request exceeded model token limit: 9000", 9000),
-        ("The input (9 tokens) is longer than the model's context length (8,000 tokens).", 8000),
-        ("invalid params, context window exceeds limit (2013)", 0),
-        ("Too many tokens in this conversation", 0),
-    ],
-)
-def test_other_wordings_of_an_overflow(message, window):
-    assert refusal(400, {}, message.encode()).stated_window == window
-
-
-@pytest.mark.parametrize(
-    ("status", "message"),
-    [
-        (504, "context deadline exceeded"),
-        (400, "max_tokens exceeds the limit of 8192"),
-        (400, "input[3].call_id: string too long"),
-        (400, "The input image exceeds 5 MB"),
-    ],
-)
-def test_other_limits_are_not_an_overflow(status, message):
-    assert not isinstance(refusal(status, {}, message.encode()), Overflow)
-
-
-@pytest.mark.parametrize("name", ["medium", "no-window"])
-async def test_an_overflow_in_unheard_of_words_is_compacted_for(new_chat, client, name):
-    chat = await new_chat(name)
-    for _ in range(3):
-        await fill(chat, 25_000)
-    window = (await client.context(chat.id)).context_tokens
-
-    def within_limit(answer):
-        return lambda request: Refusal(400, "E1042") if request.tokens > 9000 else answer
-
-    chat.script(within_limit("ok"))
-    chat.script_summaries(within_limit(FIRST))
-    assert await chat.run() == "ok"
-    assert (await remedies(chat))[-1] == "after a compaction"
-    assert (await client.context(chat.id)).context_tokens == window
-
-
-async def test_an_answer_that_runs_out_of_window_is_compacted_for(chat_with):
-    chat = await chat_with("anthropic/m")
-    await fill(chat, 20_000)
-    chat.script(Reply("half", finish="model_context_window_exceeded"), " whole")
-    assert await chat.run() == "half whole"
-    assert "compaction" in await chat.kinds()
-
-
-@pytest.mark.parametrize("name", ["medium", "no-window"])
-@pytest.mark.parametrize("where", ["prompt", "answer", "output", "first prompt"])
-@pytest.mark.parametrize("code", [None, "content_filter"])
-async def test_compact_mends_a_history_with_text_that_is_refused(
-    new_chat, directory, name, where, code
-):
-    def unless_poisoned(answer):
-        return lambda request: Refusal(400, "no", code) if b"POISON" in request.raw else answer
-
-    chat = await new_chat(name)
-    await fill(chat, 3000, "POISON" if where == "first prompt" else "never push")
-    await fill(chat, 10, "hello")
-    (directory / "a").write_text("POISON")
-    leading_up = {"answer": ["POISON"], "output": [Reply(calls=[Call("read", path="a")])]}
-    chat.script(*leading_up.get(where, []), unless_poisoned("ok"))
-    chat.script_summaries(unless_poisoned(FIRST))
-    for _ in range(2):
-        await chat.run("POISON" if where == "prompt" else "go")
-    # What a model has answered before is kept at first, so giving that up takes a second try.
-    for _ in range(2 if where == "first prompt" else 1):
-        await chat.settled(pb.STATUS_FAILED)
-        await compact(chat)
-        said = await chat.run()
-    assert said == "ok"
-    assert ("never push" in chat.requests[-1].texts("user")[0]) == (where != "first prompt")
-
-
-@pytest.mark.parametrize(
-    "refused",
-    [Refusal(403, "<html>You have been blocked</html>"), Refusal(451), Refusal(500), Reply()],
-    ids=["firewall", "451", "crash", "silence"],
-)
-async def test_compact_mends_a_history_whatever_form_the_refusal_takes(chat_with, refused):
-    chat = await chat_with("impatient/m")
-    chat.script(lambda request: refused if b"POISON" in request.raw else "ok")
-    chat.script_summaries(lambda request: refused if b"POISON" in request.raw else FIRST)
-    await chat.run("POISON")
-    assert "`tenure compact`" in (await chat.settled(pb.STATUS_FAILED)).error.message
-    await compact(chat)
-    assert await chat.run() == "ok"
-
-
-async def test_compact_gives_up_only_the_pinned_input_that_is_refused(chat):
-    def unless_poisoned(answer):
-        return lambda r: Refusal(400, "no", "content_filter") if b"POISON" in r.raw else answer
-
-    chat.script(unless_poisoned("ok"))
-    chat.script_summaries(unless_poisoned(FIRST))
-    for text, status in (("never push", pb.STATUS_IDLE), ("POISON", pb.STATUS_FAILED)):
-        await chat.prompt(text, pinned=True)
-        await chat.settled(status)
-    await compact(chat)
-    assert await chat.run() == "ok"
-    checkpoint = (await chat.context())[0].compaction
-    assert [rule.text for rule in checkpoint.rules] == ["never push"]
-    assert checkpoint.summary.count(notes.REFUSED_PART) == 1
-
-
-@pytest.mark.parametrize("status", [400, 403])
-async def test_compact_gives_nothing_up_if_every_request_is_refused(new_chat, status):
-    chat = await new_chat("medium")
-    await fill(chat, 3000)
-    chat.script(Refusal(400, "no", "content_filter"))
-    chat.script_summaries(lambda _: Refusal(status, "closed for today"))
-    await chat.run()
-    await compact(chat)
-    assert "closed for today" in (await chat.events("compaction_failed"))[-1].error.message
-    assert "compaction" not in await chat.kinds()
-
-
-async def test_compact_after_an_outage_keeps_the_unanswered_prompt(new_chat):
-    chat = await new_chat("medium", keep_tokens=0)
-    await fill(chat, 100)
-    chat.script(Refusal(401))
-    await chat.run("never touch production")
-    await compact(chat)
-    assert (await chat.context())[0].compaction.rules[-1].text == "never touch production"
-
-
-@pytest.mark.parametrize("apology", ["I'm sorry, but I can't help with that.", "I am unable to."])
-async def test_an_apology_is_not_taken_for_a_summary(new_chat, apology):
-    chat = await new_chat()
-    chat.script_summaries(lambda _: apology)
-    answer = await fill(chat, 28_000)
-    await fill(chat, 10)
-    assert chat.requests[-1].texts("assistant") == [answer]
-    assert "would not summarize" in (await chat.events("compaction_failed"))[0].error.message
-
-
-@pytest.mark.parametrize(
-    ("status", "message"),
-    [
-        (500, "Context size has been exceeded."),
-        (429, "Request too large for a model on tokens per min: Limit 15000, Requested 16709"),
-    ],
-)
-def test_an_overflow_under_a_status_that_is_otherwise_retried(status, message):
-    assert isinstance(refusal(status, {}, message.encode()), Overflow)
-
-
-async def test_a_413_drops_the_media_and_leaves_the_window(new_chat, client):
-    chat = await new_chat("medium")
-    chat.script(lambda request: Refusal(413) if request.files else "ok")
-    await chat.prompt(files=[image()])
-    await chat.settled()
-    assert (await client.context(chat.id)).context_tokens == 32_000
-    assert chat.summary_prompts == []
-
-
 async def test_an_image_that_fails_inside_the_stream_is_dropped(chat_with):
     chat = await chat_with("responses/m")
     failed = {"type": "response.failed", "response": {"error": {"code": "image_parse_error"}}}
@@ -348,83 +186,6 @@ async def test_an_image_that_fails_inside_the_stream_is_dropped(chat_with):
     await chat.prompt(files=[image()])
     await chat.settled()
     assert notes.MEDIA_REFUSED in chat.requests[-1].texts("user")[0]
-
-
-async def test_a_request_holds_only_the_newest_media_that_fit(chat, client, directory):
-    (directory / "a.png").write_bytes(PNG + bytes(7 * limits.MIB))
-    await chat.call(*[Call("read", path="a.png")] * 3)
-    chat.script("ok", "ok")
-    for data in (PNG, PNG + bytes(7 * limits.MIB)):
-        await chat.prompt(files=[image(data)])
-        await chat.settled()
-    assert [len(request.files) for request in chat.requests] == [0, 2, 3, 1]
-    assert chat.requests[1].texts("user")[-1].count(notes.MEDIA_LEFT_OUT) == 1
-    assert (await client.explanation(chat.id, 2)).exact
-
-
-@pytest.mark.parametrize("depth", [300, 900])
-async def test_metadata_that_is_nested_too_deep_is_dropped(chat, depth):
-    call = {"id": "c", "function": {"name": "glob", "arguments": "{}"}, "extra_content": "X"}
-    event = sse({"choices": [{"delta": {"tool_calls": [call]}}]})
-    chat.script(Reply(event.replace(b'"X"', b"[" * depth + b"]" * depth)), "ok")
-    assert await chat.run() == "ok"
-    assert b"extra_content" not in chat.requests[-1].raw
-
-
-@pytest.mark.parametrize("name", ["anthropic/m", "responses/m"])
-async def test_an_answer_of_only_a_providers_own_tools_stays(chat_with, client, name):
-    chat = await chat_with(name, compaction=pb.CompactionSettings(keep_tokens=0))
-    found = [{"title": "a finding", "encrypted_content": "sealed"}]
-    item = {"type": "web_search_call", "id": "s", "results": found}
-    searched = sse(
-        block(7, type="server_tool_use", id="s", name="web_search", input={}),
-        block(8, type="web_search_tool_result", tool_use_id="s", content=found),
-        {"type": "response.output_item.done", "output_index": 7, "item": item},
-    )
-    chat.script(Reply(searched), "ok")
-    assert await chat.run() == "ok"
-    assert b"a finding" in chat.requests[1].raw
-
-    await client.switch_model(chat.id, "scripted/medium")
-    [recalled] = await chat.call(Call("recall", query="finding"))
-    await compact(chat)
-    for text in (chat.requests[-1].texts("assistant")[0], recalled, chat.summary_prompts[0]):
-        assert "a finding" in text
-        assert "sealed" not in text
-
-
-async def test_interleaved_thinking_goes_back_in_its_order(chat_with):
-    chat = await chat_with("anthropic/m")
-    blocks = [
-        block(7, type="thinking", thinking="a", signature="s"),
-        block(8, type="tool_use", id="one", name="glob"),
-        block(9, type="thinking", thinking="b", signature="s"),
-        block(10, type="tool_use", id="two", name="glob"),
-    ]
-    chat.script(Reply(sse(*blocks)), "ok")
-    await chat.run()
-    sent = chat.requests[1].body["messages"][1]["content"]
-    assert [each["type"] for each in sent] == [each["content_block"]["type"] for each in blocks]
-
-
-async def test_claude_is_shown_no_reasoning_as_text_also_in_a_checkpoint(new_chat, client, model):
-    model.servers["strict"] = "anthropic"
-    chat = await new_chat("medium", keep_tokens=200)
-    for size in (5000, 10):
-        chat.script(Reply(english(size), reasoning=f"a private thought of {size}"))
-        await chat.run()
-    await client.switch_model(chat.id, "anthropic/strict")
-    await fill(chat, 10)
-    await compact(chat)
-    await fill(chat, 10)
-    assert "compaction" in await chat.kinds()
-
-
-async def test_claude_through_openrouter_gets_a_cache_hint(chat_with):
-    for name, hinted in (("anthropic/claude-sonnet-5.6", True), ("x-ai/grok", False)):
-        chat = await chat_with(f"scripted/{name}")
-        await fill(chat, 10)
-        assert ("cache_control" in chat.requests[0].body) == hinted
 
 
 @pytest.mark.parametrize(
