@@ -106,3 +106,15 @@ async def test_much_content_goes_ahead_of_its_commit_in_several_statements(store
     stored = await store.sql("select hash, xmin::text from session_content")
     assert {digest for digest, _ in stored} == {sha256(each).digest() for each in contents}
     assert len({transaction for _, transaction in stored}) == 3
+
+
+async def test_releases_of_locked_leases_leave_a_connection_for_renewals(store):  # noqa: F811
+    claims = [(await store.claimed(f"locked{n}"))[1] for n in range(8)]  # Twice the pool's size.
+    async with held(store.url, "select from session_execution for update"):
+        _, neighbour = await store.claimed("neighbour")
+        ends = [asyncio.create_task(store.leases.end(c.execution_id, c.owner_id)) for c in claims]
+        for _ in range(2):
+            assert neighbour.execution_id in (await store.leases.renew("runner"))[0]
+        assert not any(task.done() for task in ends)
+    assert await asyncio.gather(*ends) == [True] * 8
+    assert (await store.leases.renew("runner"))[0] == [neighbour.execution_id]

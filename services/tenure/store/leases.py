@@ -50,8 +50,8 @@ select now(),
        exists ({UNHEARD})
 """
 
-# It waits for no row: it would hold the others meanwhile, and all would run out together. It gives
-# each standing lease, with the milliseconds that it has left if it was passed over.
+# It skips locked rows, since waiting for one would let all of the runner's leases run out. It gives
+# each standing lease, with null if it was renewed, or else the milliseconds that it has left.
 RENEW: Final = """
 with standing as (
     select id, expires_at from session_execution
@@ -72,6 +72,21 @@ from standing
 """
 # An ordinary commit has a lease's row for a few milliseconds, so it is tried again after these.
 RENEW_PAUSES_S = (0.002, 0.005, 0.01, 0.02, 0.05)
+
+# It gives no row if there is no such lease, and false if the lease's row is locked.
+END: Final = """
+with ended as (
+    update session_execution set expires_at = '2000-01-01'
+    where id = (
+        select id from session_execution where id = %(id)s and owner_id = %(owner_id)s
+        for no key update skip locked
+    )
+    returning id
+)
+select exists (select from ended)
+from session_execution where id = %(id)s and owner_id = %(owner_id)s
+"""
+LOCKED_PAUSE_S = 0.05
 
 
 class Survey(NamedTuple):
@@ -124,8 +139,9 @@ class Leases:
     async def renew(self, owner_id: str) -> tuple[list[str], int]:
         """The executions that the runner still has, and how many milliseconds they all last.
 
-        One whose row stays locked, as by a long commit or a delete, keeps the time that it had. It
-        is given up once that is so short that the runner would soon have to doubt the others too.
+        A lease whose row stays locked, as by a delete, cannot be renewed, so it shortens the time
+        that is returned. With a quarter of its time left it is left out, and the runner drops it.
+        Otherwise the runner would soon drop them all.
         """
         left_ms = await self._renew(owner_id, None)
         for pause_s in RENEW_PAUSES_S:
@@ -143,12 +159,12 @@ class Leases:
         return dict(await self._database.fetch(RENEW, parameters))
 
     async def end(self, execution_id: str, owner_id: str) -> bool:
-        rows = await self._database.fetch(
-            "update session_execution set expires_at = '2000-01-01'"
-            " where id = %s and owner_id = %s returning id",
-            (execution_id, owner_id),
-        )
-        return bool(rows)
+        """If its row is locked, wait here: waiting in Postgres takes a connection from renewals."""
+        while rows := await self._database.fetch(END, {"id": execution_id, "owner_id": owner_id}):
+            if rows[0][0]:
+                return True
+            await asyncio.sleep(LOCKED_PAUSE_S)
+        return False
 
     async def reap(self) -> list[str]:
         recovered = [phases.NAMES[phase] for phase in phases.RECOVERED]
