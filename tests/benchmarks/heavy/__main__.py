@@ -1,13 +1,15 @@
 """Runs a small session beside each heavy case, at one size and at ten times that.
 
-Give the names of cases to run only those. It exits with 1 if a lease is lost.
+Give the names of cases to run only those. It exits with 1 if a goal is missed.
 """
 
 import asyncio
+import re
 import sys
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -18,8 +20,31 @@ from tests.support.cluster import Cluster
 from tests.support.waiting import eventually
 
 CONFIG = "[providers.scripted.models.wide]\ncontext = 1000000\noutput = 8000\n"
-HEADINGS = "case size seconds cpu_s peak_mb grew_mb gap_ms stall_ms busy_ms lost"
 ROW = "{:<9}" + "{:>9}" * 9
+GAP_MS, PEAK_MB = 250, 1000
+# At ten times the size, linear work costs 10 times as much, and quadratic work 100 times.
+GROWTH = 15
+NOISE = {"cpu_s": 0.1, "grew_mb": 15}  # A smaller figure counts as this.
+
+
+class Figures(NamedTuple):
+    seconds: float
+    cpu_s: float
+    peak_mb: int
+    grew_mb: int
+    gap_ms: int
+    stall_ms: int
+    busy_ms: int
+    lost: int
+
+
+def missed_goals(small, large):
+    for field, limit in {"gap_ms": GAP_MS, "peak_mb": PEAK_MB, "lost": 1}.items():
+        if (worst := max(getattr(small, field), getattr(large, field))) >= limit:
+            yield f"{field} is {worst}"
+    for field, noise in NOISE.items():
+        if (growth := getattr(large, field) / max(getattr(small, field), noise)) > GROWTH:
+            yield f"{field} grew {growth:.0f} times"
 
 
 @asynccontextmanager
@@ -61,6 +86,11 @@ def cpu_s(runner):
     return sum(psutil.Process(runner.process.pid).cpu_times()[:2])
 
 
+def leases_lost(cluster):
+    """By the ownership service's log. A runner says nothing if it finds out by being fenced."""
+    return sum(map(int, re.findall(r"recovering (\d+) sessions", cluster.logs())))
+
+
 def longest_ms(spans, column, began, ended):
     """Of the spans, each an end and then a length, that overlap this time."""
     during = [span[column] for span in spans if span[0] > began and span[0] - span[1] < ended]
@@ -76,41 +106,44 @@ async def measure(case, size, cluster, config, model, folder):
         runner.kill()
         await runner.start(STALLS_FILE=str(stalls_file))
         async with neighbour(cluster, config, folder / "neighbour") as gaps:
-            lost, before_mb = cluster.logs().count("lost the lease"), memory_mb(runner, "VmRSS")
+            lost, before_mb = leases_lost(cluster), memory_mb(runner, "VmRSS")
             Path(f"/proc/{runner.process.pid}/clear_refs").write_text("5")  # Resets the peak.
             began, used = time.monotonic(), cpu_s(runner)
             await work()
             ended, used = time.monotonic(), cpu_s(runner) - used
     stalls = [tuple(map(float, line.split())) for line in stalls_file.read_text().splitlines()]
-    lost = cluster.logs().count("lost the lease") - lost
     peak_mb = memory_mb(runner, "VmHWM")
-    figures = (
-        *(f"{seconds:.2f}" for seconds in (ended - began, used)),
+    figures = Figures(
+        *(round(seconds, 2) for seconds in (ended - began, used)),
         *(round(peak_mb), round(peak_mb - before_mb)),
         longest_ms(gaps, 1, began, ended),
         *(longest_ms(stalls, column, began, ended) for column in (1, 2)),
+        leases_lost(cluster) - lost,
     )
-    print(ROW.format(case.__name__, size, *figures, lost), flush=True)
-    return lost
+    print(ROW.format(case.__name__, size, *figures), flush=True)
+    return figures
 
 
 async def main(postgres, folder):
     cases = [case for case in CASES if case.__name__ in sys.argv[1:] or not sys.argv[1:]]
     for case in cases:
         print(f"{case.__name__}: SIZE {case.__doc__}")
-    print(ROW.format(*HEADINGS.split()))
+    print(ROW.format("case", "size", *Figures._fields))
     with ScriptedModel() as model:
-        config, lost = model.config() + CONFIG, 0
+        config, missed = model.config() + CONFIG, []
         with Cluster(folder, postgres.new_database(), config, compactors=1) as cluster:
             runner = cluster.start(runners=0).new_runner()
             runner.program = [sys.executable, "-m", "tests.benchmarks.heavy.probe"]
             await runner.start(STALLS_FILE=str(folder / "stalls"))
             for case in cases:
-                for size in (CASES[case], 10 * CASES[case]):
-                    place = folder / f"{case.__name__}-{size}"
-                    lost += await measure(case, size, cluster, config, model, place)
-    if lost:
-        sys.exit("a lease was lost")
+                name = case.__name__
+                small, large = [
+                    await measure(case, size, cluster, config, model, folder / f"{name}-{size}")
+                    for size in (CASES[case], 10 * CASES[case])
+                ]
+                missed += [f"missed by {name}: {goal}" for goal in missed_goals(small, large)]
+    if missed:
+        sys.exit("\n".join(missed))
 
 
 if __name__ == "__main__":
