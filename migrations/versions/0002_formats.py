@@ -32,10 +32,6 @@ alter table session_recovery
     drop constraint session_recovery_session_id_key,
     drop constraint session_recovery_pkey,
     add primary key (session_id);
-
--- Release 0.1.0 showed all of its subagents' approvals in a session, which could make it too large
--- for any response. Marked like this, it is cut down to size by the next runner that scans.
-update session set family_news = true where length(summary) > 1048576 and own_seq is null;
 """
 
 

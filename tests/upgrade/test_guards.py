@@ -8,13 +8,15 @@ import pytest
 from tenure import v1 as pb
 from tenure.core.errors import TenureError
 from tenure.core.formats import FORMAT, new_runner_id
-from tenure.core.placement import Candidate, RunnerLoad, place
+from tenure.core.placement import MAX_WAKE_ATTEMPTS, Candidate, RunnerLoad, place
 from tenure.core.summary import status_event
+from tenure.ownership.scanner import Scanner
 from tenure.store.commit import ChildCommit, Claim, Commit, ForkCommit
 from tenure.store.database import jsonb, open_database
 from tenure.store.migrate import migrate
 from tenure.store.runners import Sighting
 from tenure.store.schema import REVISION
+from tenure.store.sessions import Sessions
 from tests.test_store import Store, note
 from tests.upgrade import stored
 
@@ -26,6 +28,7 @@ NEW_EVENT = {"tool_ended": {"instruction_folders": ["/"]}}
 async def store(postgres):
     async with open_database(url := postgres.new_database(), 4) as database:
         store = Store(url, database)
+        store.database = database
         await store.runners.record([Sighting(each, "w", "", 10, 1, 0, 60) for each in (OLD, NEW)])
         yield store
 
@@ -95,8 +98,35 @@ async def test_this_release_leaves_a_later_format_alone(store):
     await store.sql("update session set format = %s", [FORMAT + 1])
     assert await store.leases.candidates() == []
     assert await store.leases.grant({"s": NEW}) == []
+    session = (await store.head("s")).session
     with pytest.raises(TenureError, match="needs a later release"):
-        await store.append(note((await store.head("s")).session, None, None))
+        await store.append(note(session, None, None))
+    await store.sql("update session set family_news = true")
+    await Sessions(store.database).clear_family_news(session)
+    assert await store.sql("select family_news from session") == [(True,)]
+
+
+async def test_this_release_deletes_no_family_with_a_later_format_but_for_a_copy(store):
+    sessions = Sessions(store.database)
+    parent, _, _ = [await store.busy(each) for each in ("parent", "child", "copy")]
+    await store.sql("update session set status = 'idle'")
+    await store.sql("update session set format = %s where id <> 'parent'", [FORMAT + 1])
+    await store.sql("update session set parent_id = 'parent' where id = 'child'")
+    await store.sql("update session set own_seq = -1 where id = 'copy'")
+    with pytest.raises(TenureError, match="needs a later release"):
+        await sessions.delete(parent)
+    assert await sessions.prune(0, "", dry_run=False) == 1
+    assert await store.sql("select id from session order by id") == [("child",), ("parent",)]
+
+
+async def test_a_later_format_that_cannot_be_quarantined_stops_no_placement(store):
+    await store.runners.record([Sighting(f"runner_v{FORMAT + 1}", "w", "", 10, 1, 0, 60)])
+    await store.busy("hopeless")
+    hopeless = "update session set format = %s, wake_attempts = %s"
+    await store.sql(hopeless, (FORMAT + 1, MAX_WAKE_ATTEMPTS))
+    await store.busy("neighbour")
+    [lease] = await Scanner(store.database, store.leases).place("")
+    assert lease.session_id == "neighbour"
 
 
 def test_a_session_is_placed_on_the_release_that_its_client_calls():

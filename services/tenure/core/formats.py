@@ -17,6 +17,7 @@ from tenure.core.ids import new_id
 
 FIRST_FORMAT = 1  # Release 0.1.0's, which is meant where a peer names none.
 FORMAT = 2
+TOO_NEW = "needs a later release of Tenure than this process has; use one that is upgraded"
 
 # The format before this one: the highest number in each message and enum that events are made of.
 # fmt: off

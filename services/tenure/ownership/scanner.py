@@ -82,10 +82,7 @@ class Scanner:
             self._leases.candidates(), self._runners.loads(HEARD_WITHIN_S)
         )
         if hopeless := [each for each in candidates if each.wake_attempts >= MAX_WAKE_ATTEMPTS]:
-            # Other sessions wait for this round, so one whose row is locked is left for later.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(QUARANTINE_S):
-                    await asyncio.gather(*map(self._quarantine, hopeless))
+            await asyncio.gather(*map(self._quarantine_if_possible, hopeless))
         candidates = [each for each in candidates if each.wake_attempts < MAX_WAKE_ATTEMPTS]
         if owners := place(candidates, runners, next(filter(None, callers), "")):
             granted = await self._leases.grant(owners)
@@ -93,6 +90,11 @@ class Scanner:
             if len(granted) < len(owners) and any(callers):
                 asyncio.get_running_loop().call_later(REGRANT_S, self.scan_soon)
         return [granted] * len(callers)
+
+    async def _quarantine_if_possible(self, candidate: Candidate) -> None:
+        """Others wait for this, so it leaves a session that is locked, gone or too new."""
+        with suppress(TenureError, TimeoutError):
+            await asyncio.wait_for(self._quarantine(candidate), QUARANTINE_S)
 
     async def _quarantine(self, candidate: Candidate) -> None:
         message = (

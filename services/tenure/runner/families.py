@@ -19,6 +19,7 @@ from tenure.faults import fault_point
 from tenure.runner.control import Control, client_commit
 from tenure.runner.premises import Premises
 from tenure.store.commit import Commit
+from tenure.store.journal import patiently
 from tenure.store.log import Decide, Log
 from tenure.store.sessions import Head
 
@@ -54,8 +55,11 @@ class Families:
             self._background.spawn(self._tend(session))
 
     async def scan_forever(self) -> None:
+        # Not in a migration: a runner of 0.1.0 would clear the marks, and cut nothing down. The
+        # scans begin even if this fails or is slow.
+        mark = partial(self._log.sessions.mark_oversized, self._premises.workspace)
+        await asyncio.wait([self._background.spawn(patiently(mark))], timeout=SCAN_S)
         while True:
-            await asyncio.sleep(SCAN_S)
             self._scanned = {key: task for key, task in self._scanned.items() if not task.done()}
             with suppress(TenureError):
                 marked = await self._log.sessions.with_family_news(
@@ -65,6 +69,7 @@ class Families:
                     # One that waits for a locked row holds up no other, and is not begun twice.
                     if each.id not in self._scanned:
                         self._scanned[each.id] = self._background.spawn(self._tend(each))
+            await asyncio.sleep(SCAN_S)
 
     async def _tend(self, session: pb.Session) -> None:
         fault_point("before_family_news")

@@ -10,7 +10,7 @@ import psycopg
 from tenure import v1 as pb
 from tenure.concurrency import Batcher
 from tenure.core.errors import TenureError, session_not_found
-from tenure.core.formats import FORMAT
+from tenure.core.formats import FORMAT, TOO_NEW
 from tenure.faults import fault_point
 from tenure.store.commit import Commit, ForkCommit
 from tenure.store.contents import STATEMENT_BYTES, Contents
@@ -22,7 +22,7 @@ select outcome, final_seq, commit_time from tenure_append_{REVISION}(%b, %b, %b,
 """
 # Both pass as an upgrade goes on, so callers are told to try again.
 DURING_UPGRADE = {
-    "too_new": "needs a later release of Tenure than this process has; use one that is upgraded",
+    "too_new": TOO_NEW,
     "too_early": "is being run by an earlier release of Tenure; try again when it has stopped",
 }
 

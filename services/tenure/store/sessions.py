@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Final
 
+import psycopg
+
 from tenure import v1 as pb
 from tenure.concurrency import Batcher, never
 from tenure.core import limits
-from tenure.core.errors import session_not_found
+from tenure.core.errors import TenureError, session_not_found
 from tenure.core.family import awaited_as
+from tenure.core.formats import FORMAT, TOO_NEW
 from tenure.core.ids import check_name
 from tenure.core.summary import birth_of
 from tenure.store.database import Database, Row, jsonb
@@ -32,7 +35,8 @@ lateral (select id, {SESSION} from session where id = want.id limit 1) s {WITH_L
 """
 
 DELETE: Final = f"""
-select {LEASE} from session s, tenure_delete_{REVISION}(s.id, s.time_created) lease where s.id = %s
+select {LEASE} from session s, tenure_delete_{REVISION}(s.id, s.time_created, {FORMAT}) lease
+where s.id = %s
 """
 DELETES_AT_ONCE = 2  # Each keeps a connection, for longer the longer its log is.
 
@@ -46,15 +50,16 @@ with old as materialized (
       and not exists (select from session where id = s.parent_id and project = s.project)
     order by id limit 100
 )
-select id, tenure_prune_{REVISION}(id, time_created, stopped_before, %(dry_run)s) from old
+select id, tenure_prune_{REVISION}(id, time_created, stopped_before, %(dry_run)s, {FORMAT})
+from old
 """
 
-# A row that is locked keeps its mark, for the next scan.
+# A row that is locked keeps its mark for the next scan, and one of a later format for its release.
 CLEAR_FAMILY_NEWS: Final = f"""
 update session set family_news = false
 where id = (
     select id from session
-    where id = %s and {BIRTH} = %s and family_news and summary_seq <= %s
+    where id = %s and {BIRTH} = %s and family_news and summary_seq <= %s and format <= {FORMAT}
     for no key update skip locked
 )
 """
@@ -153,10 +158,14 @@ class Sessions:
 
     async def delete(self, session: pb.Session) -> list[pb.Lease]:
         """With its subagents. Returns the leases that this has ended."""
-        async with self._deletes:
-            rows = await self._database.fetch(
-                f"{DELETE} and {BIRTH} = %s", (session.id, birth_of(session))
-            )
+        try:
+            async with self._deletes:
+                rows = await self._database.fetch(
+                    f"{DELETE} and {BIRTH} = %s", (session.id, birth_of(session))
+                )
+        except psycopg.errors.FeatureNotSupported:
+            message = f"the family of session {session.id} {TOO_NEW}"
+            raise TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, message) from None
         return list(map(decode_lease, rows))
 
     async def prune(self, days: float, project: str, *, dry_run: bool) -> int:
@@ -170,6 +179,16 @@ class Sessions:
     async def with_family_news(self, workspace: str, older_than_s: float) -> list[pb.Session]:
         rows = await self._database.fetch(FAMILY_NEWS, (workspace, older_than_s))
         return [_decode(row).session for row in rows]
+
+    async def mark_oversized(self, workspace: str) -> None:
+        """Release 0.1.0 showed all of its subagents' approvals in a session, which could make it
+        too large for any response. A runner cuts it down when it acts on the mark.
+        """
+        await self._database.fetch(
+            "update session set family_news = true"
+            " where workspace = %s and length(summary) > %s and own_seq is null",
+            (workspace, limits.PAGE_BYTES),
+        )
 
     async def clear_family_news(self, seen: pb.Session) -> None:
         await self._database.fetch(CLEAR_FAMILY_NEWS, (seen.id, birth_of(seen), seen.last_seq))

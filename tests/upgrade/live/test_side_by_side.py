@@ -1,7 +1,11 @@
 """What the last release can and cannot do to the sessions of this one."""
 
 import asyncio
+import json
+import subprocess
+from functools import partial
 
+import psycopg
 import pytest
 
 from tenure import v1 as pb
@@ -12,7 +16,8 @@ from tests.support.deployments import Deployment, finished
 from tests.support.promises import effect
 from tests.support.shell import Shell
 from tests.support.waiting import eventually
-from tests.upgrade.live.release import OldCluster, old, old_database, operator, upgrade
+from tests.test_subagents import subagents, task  # noqa: F401
+from tests.upgrade.live.release import OLD_PYTHON, OldCluster, old, old_database, operator, upgrade
 
 WINDOW = "[providers.scripted.models.small]\ncontext = 8000\noutput = 500\n"
 
@@ -63,6 +68,63 @@ async def test_an_old_runner_neither_changes_nor_gets_a_newer_session(
     pruning = old(operator(tmp_path, cluster.database_url))
     assert "needs a later release" in pruning("prune", "--days", "0", code=1).stderr
     assert cluster.sql("select count(*) from session") == [(2,)]
+
+
+async def test_the_guards_know_the_old_statements_and_only_those(postgres):
+    """They go by the text, so this takes the statements from the release itself."""
+    program = (
+        "import json; from tenure.store import prepared, sessions;"
+        "print(json.dumps([sessions.DELETE, sessions.PRUNE, prepared.BEGIN]))"
+    )
+    delete, prune, begin = json.loads(subprocess.check_output([OLD_PYTHON, "-c", program]))
+    pruning = {"after": "", "project": "", "days": 0, "dry_run": False}
+    summary = {"checkpoint_seq": 0, "model": "m", "preparer_id": "p", "hold_s": 9}
+    make = "insert into session (id, project, workspace, directory, format, parent_id) values "
+    make += "('older', 'p', 'w', '/', 1, null), ('newer', 'p', 'w', '/', 2, 'older')"
+
+    for prepared in (False, True):
+        with psycopg.connect(postgres.new_database(), autocommit=True) as connection:
+            run = partial(connection.execute, prepare=prepared)
+            run(make)
+            for statement, parameters in [
+                (delete, ["newer"]),
+                (delete, ["older"]),
+                (prune, pruning),
+            ]:
+                with pytest.raises(psycopg.Error, match="newer needs a later release"):
+                    run(statement, parameters)
+            assert run(begin, summary | {"session_id": "newer"}).rowcount == 0
+            assert run(begin, summary | {"session_id": "older"}).rowcount == 1
+            assert run("delete from session where id = 'newer'").rowcount == 1  # An operator's.
+            run(delete, ["older"])
+            assert run("select from session").rowcount == 0
+
+
+async def test_an_oversized_session_is_cut_down_though_an_old_runner_outlasts_the_migration(
+    new_cluster,
+    postgres,
+    model,
+    directory,
+    tmp_path,
+    subagents,  # noqa: F811
+):
+    url = old_database(postgres, tmp_path)
+    cluster = new_cluster(1, "", url, OldCluster)
+
+    subagents["ask"] = [Reply(calls=[Call("bash", command=": " + "x" * 60_000)] * 5)]
+
+    def holds(condition):
+        return lambda: cluster.sql(f"select {condition} from session") == [(True,)]
+
+    async with cluster.client() as client:
+        chat = await Chat.create(client, model, directory)
+        chat.script(Reply(calls=[task("ask") for _ in range(4)]))
+        await chat.prompt(auto_approve=False)
+        await eventually(holds("max(length(summary)) > 1200000 and not bool_or(family_news)"))
+        await asyncio.to_thread(operator(tmp_path, url), "migrate")
+        await eventually(holds("not bool_or(family_news)"))  # The old runner clears any mark.
+        await upgrade(cluster.runners[0])
+        await eventually(holds("max(length(summary)) < 1000000"))
 
 
 async def test_compaction_waits_for_a_new_service_which_serves_both_releases(

@@ -24,20 +24,32 @@ begin
     return family;
 end $$;
 
+-- Whether a later release is needed to change one of these. Copies do not count: a peer may be of
+-- a release that this deployment does not have yet.
+create or replace function tenure_any_too_new_REVISION(family text[], known_format integer)
+returns boolean
+language sql as $$
+    select exists (select from session where id = any(family) and format > known_format and own_seq is null)
+$$;
+
 -- Gives the leases that it has ended.
-create or replace function tenure_delete_REVISION(root text, created timestamptz)
+create or replace function tenure_delete_REVISION(root text, created timestamptz, known_format integer)
 returns setof session_lease
 language plpgsql as $$
 declare
     family text[] := tenure_lock_family_REVISION(root, created);
 begin
+    if tenure_any_too_new_REVISION(family, known_format) then
+        raise feature_not_supported;
+    end if;
     return query select (l).* from session_lease l where session_id = any(family);
     delete from session where id = any(family);
 end $$;
 
--- Deletes the family if every member had stopped by `stopped_before`, and says whether they had.
+-- Deletes the family if every member had stopped by `stopped_before` and none is too new. Says
+-- whether that is so.
 create or replace function tenure_prune_REVISION(
-    root text, created timestamptz, stopped_before timestamptz, dry_run boolean
+    root text, created timestamptz, stopped_before timestamptz, dry_run boolean, known_format integer
 )
 returns boolean
 language plpgsql as $$
@@ -45,6 +57,9 @@ declare
     family text[] := tenure_lock_family_REVISION(root, created);
     all_old boolean;
 begin
+    if tenure_any_too_new_REVISION(family, known_format) then
+        return false;
+    end if;
     select bool_and(time_updated < stopped_before and status in ('idle', 'interrupted', 'failed'))
     into all_old from session where id = any(family);
     if all_old and not dry_run then

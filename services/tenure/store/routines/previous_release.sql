@@ -32,7 +32,8 @@ begin
             outcome := 'locked';
         elsif outcome = 'too_new' and c->>'status' = 'failed'
               and c->'events'->0->>'type' = 'status_changed' and c->'events'->1 is null then
-            -- A quarantine, which all placement waits for. After a refusal, that goes on at once.
+            -- This is a quarantine. 0.1.0 places nothing until it is answered, and would retry an
+            -- error for 5 s.
             outcome := 'fenced';
         elsif outcome = 'too_new' then
             perform tenure_refuse_previous_release(c->>'session_id');
@@ -41,8 +42,9 @@ begin
     end loop;
 end $$;
 
--- 0.1.0 would plan the same unfit runner for a session at every scan. So where a runner of the format
--- that `core/placement.py` prefers has room, or else any that is fit, that one takes the session.
+-- 0.1.0 plans without regard to formats, and might choose a runner that is too old at every scan. So
+-- this chooses again, among the runners that have room and can run the session: first one of the
+-- format that `core/placement.py` prefers, and among equals the one that 0.1.0 planned.
 create or replace function tenure_grant(plan jsonb, lease_ms integer)
 returns table (lease session_lease, last_event_id uuid)
 language plpgsql as $$
@@ -69,8 +71,10 @@ begin
     return query select tenure_reap_REVISION(recovered);
 end $$;
 
--- 0.1.0 deletes, prunes and prepares summaries with plain statements, which call no routine. They can
--- be told from everyone else's only by their text, which is fixed now that 0.1.0 is released.
+-- 0.1.0 deletes, prunes and prepares summaries with plain statements, which call no routine. The two
+-- triggers below know them by their text, which cannot change now that 0.1.0 is released. Refusing
+-- every delete that names no format would refuse an operator's own too. Later releases need no
+-- such trigger, because their statements check the format themselves.
 create or replace function tenure_guard_delete() returns trigger language plpgsql as $$
 begin
     if current_query() ~ 'with recursive .*select \* from .* doomed' then
