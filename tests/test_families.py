@@ -12,6 +12,7 @@ from tenure.core import calls, family, limits
 from tenure.core.summary import status_event, summarize
 from tenure.core.usage import share_of
 from tenure.runner.readings import END_OF_TIME
+from tenure.runner.tools.shell import COMMAND_BYTES
 from tenure.store.append import APPEND, Refusal
 from tenure.store.commit import ChildCommit, Commit
 from tenure.store.database import jsonb, open_database
@@ -89,7 +90,8 @@ async def test_a_budget_that_is_set_late_reaches_subagents_at_work(chat, client,
 
 
 async def test_large_approvals_of_subagents_show_whole_and_in_turn(chat, client, subagents):  # noqa: F811
-    commands = {f": {name} {'x' * 400_000}" for name in "abc"}
+    # Each is as long as a command may be, so that no two fit in what a parent shows.
+    commands = {f": {name} ".ljust(COMMAND_BYTES, "x") for name in "abc"}
     for command in commands:
         subagents[command[:3]] = [Reply(calls=[Call("bash", command=command)]), "done"]
     chat.script(Reply(calls=[task(command[:3]) for command in commands]), "done")
