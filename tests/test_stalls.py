@@ -5,20 +5,23 @@ import signal
 from datetime import UTC, datetime
 from hashlib import sha256
 
+import pytest
+
 from tenure import v1 as pb
+from tenure.core.summary import status_event
 from tenure.ownership.attachments import GRACE_S
 from tenure.ownership.scanner import SETTLE
 from tenure.store.append import APPEND, Refusal
-from tenure.store.commit import Commit
+from tenure.store.commit import GROUPED_BYTES, Commit, ForkCommit
 from tenure.store.contents import STATEMENT_BYTES
-from tenure.store.database import jsonb
+from tenure.store.database import jsonb, open_database
 from tenure.store.runners import Sighting
-from tenure.store.sessions import DELETE
+from tenure.store.sessions import DELETE, Sessions
 from tenure.testing import Gate, Reply
 from tests.support.chat import Chat
-from tests.support.locks import held
+from tests.support.locks import held, until_blocked
 from tests.support.waiting import until_stopped
-from tests.test_store import note, store  # noqa: F401
+from tests.test_store import Store, note, store  # noqa: F401
 
 # Each test holds its lock to the end, so a call that waited for it would never return.
 NEVER_S = 20
@@ -37,6 +40,28 @@ async def test_commits_that_wait_for_a_locked_session_hold_up_no_other(store):  
     assert (await again).last_seq == 1
     for error in await asyncio.gather(*changes, return_exceptions=True):
         assert error.reason == pb.ERROR_REASON_SESSION_NOT_FOUND
+
+
+@pytest.mark.parametrize("kind", ["large commit", "fork", "delete"])
+async def test_slow_statements_for_a_locked_session_hold_up_no_other(postgres, kind):
+    async with open_database(url := postgres.new_database(), 8) as database:
+        own, sessions = Store(url, database), Sessions(database)
+
+        def work(session, nth):
+            if kind == "fork":
+                fork = pb.Session(id=f"{session.id}{nth}", last_seq=0)
+                return own.append(ForkCommit(fork, [status_event(pb.STATUS_IDLE)], session, []))
+            large = note(session, None, None, contents=[bytes(GROUPED_BYTES)])
+            return sessions.delete(session) if kind == "delete" else own.append(large)
+
+        victim, neighbour = await own.busy("victim"), await own.busy("neighbour")
+        lock = "select from session where id = 'victim' for update"
+        async with held(url, lock), asyncio.timeout(NEVER_S):
+            waiting = [asyncio.create_task(work(victim, nth)) for nth in range(4)]
+            await until_blocked(url)
+            assert not isinstance(await work(neighbour, 0), Refusal)
+            assert not any(task.done() for task in waiting)
+        await asyncio.gather(*waiting)
 
 
 async def test_a_session_that_is_still_being_made_holds_up_no_other(store):  # noqa: F811

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager
 from contextvars import Context
 from typing import Any, Generic, Self, TypeVar
+from weakref import WeakValueDictionary
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -66,6 +68,19 @@ class Batcher(Generic[Item, Result]):
             if len(batch) > 1 and len(self._waiting) < self._max_items and self._is_busy():
                 await asyncio.sleep(GATHER_S)
         self._worker = None
+
+
+class FairSemaphore:
+    """A session takes one place at most, so one that is stuck leaves the rest to the others."""
+
+    def __init__(self, places: int) -> None:
+        self._places = asyncio.Semaphore(places)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def place_for(self, session_id: str) -> AsyncIterator[None]:
+        async with self._locks.setdefault(session_id, asyncio.Lock()), self._places:
+            yield
 
 
 class Bell:

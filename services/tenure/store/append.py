@@ -8,7 +8,7 @@ from typing import Final
 import psycopg
 
 from tenure import v1 as pb
-from tenure.concurrency import Batcher
+from tenure.concurrency import Batcher, FairSemaphore
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.formats import FORMAT, TOO_NEW
 from tenure.faults import fault_point
@@ -48,8 +48,8 @@ class Appender:
         self._announce = announce
         self._contents = Contents(database)
         self._grouped = Batcher(self._write)
-        self._large = asyncio.Semaphore(LARGE_AT_ONCE)
-        self._forks = asyncio.Semaphore(FORKS_AT_ONCE)
+        self._large = FairSemaphore(LARGE_AT_ONCE)
+        self._forks = FairSemaphore(FORKS_AT_ONCE)
 
     async def append(self, commit: Commit) -> pb.Session | Refusal:
         """Return the session after the commit. Its events then have their place and time."""
@@ -78,7 +78,11 @@ class Appender:
         return row
 
     async def _alone(self, commit: Commit) -> Row:
-        async with self._forks if isinstance(commit, ForkCommit) else self._large:
+        if isinstance(commit, ForkCommit):
+            place = self._forks.place_for(commit.original_id)
+        else:
+            place = self._large.place_for(commit.seen.id)
+        async with place:
             if sum(map(len, commit.contents)) > STATEMENT_BYTES:
                 await self._contents.store(commit.seen, commit.contents)
                 commit.contents = ()

@@ -177,6 +177,7 @@ class ForkCommit(Commit):
         stored: Collection[str],
     ) -> None:
         super().__init__(seen, events)
+        self.original_id = original.id
         copied = {"id": original.id, "birth": birth_of(original), "contents": [*stored]}
         self._row |= {"creates": True, "original": copied}
         self._needs_format(original.format)

@@ -9,7 +9,7 @@ from typing import Final
 import psycopg
 
 from tenure import v1 as pb
-from tenure.concurrency import Batcher, never
+from tenure.concurrency import Batcher, FairSemaphore, never
 from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
 from tenure.core.family import awaited_as
@@ -96,7 +96,7 @@ class Sessions:
     def __init__(self, database: Database, is_busy: Callable[[], bool] = never) -> None:
         self._database = database
         self._heads = Batcher(self.heads, is_busy=is_busy)
-        self._deletes = asyncio.Semaphore(DELETES_AT_ONCE)
+        self._deletes = FairSemaphore(DELETES_AT_ONCE)
 
     async def head(self, session_id: str, project: str | None = None, birth: int = 0) -> Head:
         """With a project, other projects' sessions do not exist. Nor do those of another birth."""
@@ -159,7 +159,7 @@ class Sessions:
     async def delete(self, session: pb.Session) -> list[pb.Lease]:
         """With its subagents. Returns the leases that this has ended."""
         try:
-            async with self._deletes:
+            async with self._deletes.place_for(session.id):
                 rows = await self._database.fetch(
                     f"{DELETE} and {BIRTH} = %s", (session.id, birth_of(session))
                 )
