@@ -45,9 +45,14 @@ async def test_a_fork_of_a_session_at_work_takes_nothing_that_is_open(chat, clie
     assert (session.inbox_size, list(session.approvals), await fork.inbox()) == (0, [], [])
     fork.script("on")
     await fork.run()
-    assert fork.requests[0].texts("tool") == [f"Error: {notes.NOT_RUN}"]
     assert await chat.inbox() == ["later"]
     assert not (directory / "ran").exists()
+
+    # The source can still run the call, in the directory that the two share.
+    await client.approve(chat.id, (await chat.get()).approvals[0].id)
+    await chat.settled()
+    assert (directory / "ran").exists()
+    assert fork.requests[0].texts("tool") == [f"Error: {notes.RAN_ELSEWHERE}"]
 
 
 async def test_forking_is_safe_to_repeat_and_takes_no_other_id(chat, client, new_chat):

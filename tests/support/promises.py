@@ -91,7 +91,7 @@ class Replay:
         self.is_split = is_split  # It is what an old owner had when it heard of a forced move.
         self.problems = []
         self.inherited = set()  # The inputs that it had when it was forked.
-        self._closing, self._budget, self._used = None, 0, 0
+        self._budget = self._used = 0
         self.status = pb.STATUS_IDLE
         self.admitted, self.promotions, self.answered = {}, Counter(), set()
         self.open_answer, self.open_calls = None, {}
@@ -113,14 +113,7 @@ class Replay:
         self._count_tokens(event)
         if event.HasField("session_forked"):
             self.inherited = set(self.admitted)
-            self._closing = [word for word, _ in self.open_calls.values()]
-        elif event.HasField("session_arrived"):
-            self._closing = None
         elif event.HasField("status_changed"):
-            # A fork of a session that runs here ends the calls that its source may still run.
-            for word in self._closing or ():
-                self.results.pop(word, None)
-            self._closing = None
             self.status = event.status_changed.status
         elif event.HasField("input_admitted"):
             admitted = event.input_admitted.input

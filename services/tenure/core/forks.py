@@ -45,18 +45,22 @@ class Prefix:
     def parting(
         self, source: pb.Session, workspace: str, arrival: pb.SessionArrived
     ) -> list[pb.Event]:
-        """The fork gets the settings of `arrival` if its last events were written elsewhere."""
+        """The events that end what is open, and leave the fork idle.
+
+        If the prefix ends with events from another deployment or directory, the fork also arrives,
+        with the settings of `arrival`.
+        """
         history, own = self._history, self.session
         forked = pb.SessionForked(
             source_id=source.id, message_id=self._message_id, workspace=workspace
         )
         foreign = source.copy or own.arrival_seq != source.arrival_seq
-        closing = plan.close(history, unstarted=True)
-        if moves.is_from_elsewhere(source, workspace) and own.last_seq == source.last_seq:
-            # The copy may lag, so its owner may have run any open call, and more.
-            closing = [event for event in closing if not event.HasField("tool_ended")]
-            closing += [call_failed(c, notes.RAN_ELSEWHERE) for c in history.open_calls.values()]
-            closing += [moves.note(notes.FORKED_FROM_COPY)] * (own.status not in STOPPED)
+        closing = plan.abandon_compaction(history) + plan.abandon_answer(history)
+        # The source goes on without the fork, and may yet run a call that it has not started.
+        closing += [call_failed(call, notes.RAN_ELSEWHERE) for call in history.open_calls.values()]
+        ends_at_work = own.last_seq == source.last_seq and own.status not in STOPPED
+        if ends_at_work and moves.is_from_elsewhere(source, workspace):
+            closing.append(moves.note(notes.FORKED_FROM_COPY))  # A copy may lag behind its owner.
         return [
             pb.Event(session_forked=forked),
             *closing,

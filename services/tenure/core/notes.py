@@ -65,8 +65,8 @@ FORKED_FROM_COPY = (
     "this history shows: check before you repeat anything that has effects."
 )
 RAN_ELSEWHERE = (
-    "Outcome unknown: this call was open while the session was elsewhere, and may have run there. "
-    "It may have had all, some or none of its effects. Check before you repeat it."
+    "Outcome unknown: this call was open when this session was forked from another, which may have "
+    "run it. It may have had all, some or none of its effects. Check before you repeat it."
 )
 
 COMPACTION_CUT = "The process running this session was lost between two turns. Nothing was lost."

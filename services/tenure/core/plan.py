@@ -118,12 +118,16 @@ def abandon_compaction(history: History) -> list[pb.Event]:
     return [pb.Event(compaction_failed=failed)]
 
 
+def abandon_answer(history: History) -> list[pb.Event]:
+    if not history.open_answer:
+        return []
+    ended = pb.AnswerEnded(message_id=history.open_answer.id, finish=pb.FINISH_ABANDONED)
+    return [pb.Event(answer_ended=ended)]
+
+
 def close(history: History, *, unstarted: bool) -> list[pb.Event]:
     """End what is open while nothing runs. Calls that never started may be left to run."""
-    events = abandon_compaction(history)
-    if history.open_answer:
-        ended = pb.AnswerEnded(message_id=history.open_answer.id, finish=pb.FINISH_ABANDONED)
-        events.append(pb.Event(answer_ended=ended))
+    events = abandon_compaction(history) + abandon_answer(history)
     for call in history.open_calls.values():
         if call.id in history.delegated:  # No runner's end affects it.
             events += [call_failed(call, notes.GIVEN_UP)] * unstarted

@@ -103,12 +103,19 @@ class Revert(Tool):
 
 
 async def _log_of_child(scope: Scope, child_id: str) -> AsyncIterator[pb.Event]:
-    """Nothing if the subagent has been deleted, even if another session now has its id."""
+    """Only a log that was written here, since a revert writes whatever files the log names.
+
+    That rules out a copy, and a session that has arrived from elsewhere, which has no parent.
+    """
     log, project = scope.library.log, scope.library.session.project
-    child = await log.sessions.find(child_id)
-    if child and child.session.project == project and child.session.HasField("parent"):
-        async for event in log.events.between(child.session, -1):
+    found = await log.sessions.find(child_id)
+    child = found.session if found else pb.Session()
+    if child.project == project and child.parent.session_id and not child.copy:
+        async for event in log.events.between(child, -1, child.last_seq):
             yield event
+    else:
+        why = f"any change by the subagent {child_id}, which has moved or been deleted"
+        yield pb.Event(tool_ended=pb.ToolEnded(changes_unknown=why))
 
 
 class _Calls:
@@ -128,8 +135,8 @@ class _Calls:
             return pb.Event(tool_started=pb.ToolStarted(), time=event.time)
         if ended.call_id in self._users_own:
             return None
-        if ended.result.error == notes.OUTCOME_UNKNOWN:
-            ended.changes_unknown = "a call whose runner was lost"
+        if ended.result.error in (notes.OUTCOME_UNKNOWN, notes.RAN_ELSEWHERE):
+            ended.changes_unknown = "a call whose outcome is unknown"
         matters = ended.changes or ended.changes_unknown or delegated.child.session_id
         return _slim(event) if matters else None
 
