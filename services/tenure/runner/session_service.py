@@ -11,7 +11,7 @@ from tenure.core import commands, limits
 from tenure.core.errors import TenureError, bad_request
 from tenure.core.ids import check_name, new_id
 from tenure.core.moves import change_directory, settings_of
-from tenure.core.summary import summarize
+from tenure.core.summary import birth_of, summarize
 from tenure.core.text import shorten
 from tenure.hosting.models import resolve_agent, resolve_model
 from tenure.hosting.telemetry import traceparent_of
@@ -88,6 +88,9 @@ class SessionService:
         elif request.directory:
             raise bad_request("only a fork of a copy takes a directory")
         session = await fork(self._log, source, request.message_id, fork_id, workspace, arrival)
+        if birth_of(session) < birth_of(source):  # It is no repeat of this call.
+            message = f"there is already a session {fork_id!r}, forked from an earlier {source.id}"
+            raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
         return pb.ForkSessionResponse(session=session)
 
     async def delete_session(

@@ -12,6 +12,7 @@ from tenure.core.formats import FORMAT, check_format
 from tenure.core.summary import birth_of
 from tenure.faults import fault_point
 from tenure.store.commit import Commit
+from tenure.store.incarnations import requested_birth
 from tenure.store.log import Log
 from tenure.store.sessions import Head
 from tenure.store.validating import LogValidators
@@ -36,7 +37,10 @@ class Custody:
     async def hand_over(self, project: str, request: pb.HandOverRequest) -> pb.Session:
         """If an execution holds the session, that writes the move, when its turn ends."""
         session_id, workspace, copy_id = request.session_id, request.workspace, request.copy_id
-        birth = birth_of((await self._log.sessions.head(session_id, project)).session)
+        found = await self._log.sessions.head(
+            session_id, project, requested_birth(request.create_time)
+        )
+        birth = birth_of(found.session)
 
         async def decide(head: Head) -> Commit | None:
             session = head.session

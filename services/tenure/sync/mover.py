@@ -102,7 +102,11 @@ class Move:
         self._hand_over_asked = True
         await source.hand_over(
             pb.HandOverRequest(
-                session_id=self._id, workspace=workspace, copy_id=there.copy_id, format=there.format
+                session_id=self._id,
+                create_time=leaving.create_time,
+                workspace=workspace,
+                copy_id=there.copy_id,
+                format=there.format,
             )
         )
         fault_point("after_hand_over")

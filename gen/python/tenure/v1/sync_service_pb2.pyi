@@ -742,12 +742,19 @@ class HandOverRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     COPY_ID_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     workspace: _builtins.str
     copy_id: _builtins.int
     """Of the copy that is to run it, as `Locate` gives it there."""
     format: _builtins.int
     """The newest `Session.format` that the new owner knows. Unset: 1."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """The `create_time` of the session that was copied. A later session with the same id is then
+        NOT_FOUND.
+        """
+
     def __init__(
         self,
         *,
@@ -755,10 +762,11 @@ class HandOverRequest(_message.Message):
         workspace: _builtins.str = ...,
         copy_id: _builtins.int = ...,
         format: _builtins.int = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "format", b"format", "session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copy_id", b"copy_id", "create_time", b"create_time", "format", b"format", "session_id", b"session_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

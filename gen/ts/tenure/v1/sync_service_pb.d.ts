@@ -692,6 +692,14 @@ export declare type HandOverRequest = Message<"tenure.v1.HandOverRequest"> & {
    * @generated from field: int32 format = 4;
    */
   format: number;
+
+  /**
+   * The `create_time` of the session that was copied. A later session with the same id is then
+   * NOT_FOUND.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 5;
+   */
+  createTime?: Timestamp | undefined;
 };
 
 /**
