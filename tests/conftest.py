@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tenure import rpc
 from tenure import v1 as pb
 from tenure.testing import ScriptedModel
 from tests.deployed.proxies import ProxiedCluster
@@ -21,8 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The tests' own clients keep gRPC's default limit, so that any response over it fails a test.
+    rpc.CHANNEL_OPTIONS.remove(rpc.LARGE_RESPONSES)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -11,6 +11,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from tenure import v1 as pb
+from tenure.core import limits
 from tenure.core.errors import TenureError
 
 Metadata = tuple[tuple[str, str], ...]
@@ -78,7 +79,11 @@ BROKEN_CALL = {
 # For calls that nobody waits on, and that may begin just after their channel has closed.
 UNDELIVERED = (grpc.aio.AioRpcError, grpc.aio.UsageError)
 
+# Only an event that release 0.1.0 wrote can take a response past gRPC's default of 4 MiB.
+LARGE_RESPONSES = ("grpc.max_receive_message_length", limits.REQUEST_BYTES)
+
 CHANNEL_OPTIONS = [
+    LARGE_RESPONSES,
     # A runner has one second to find another ownership replica.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),

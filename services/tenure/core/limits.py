@@ -20,6 +20,8 @@ MODEL_NAME_LENGTH = 256
 # Of any event, and of a `Session`. The other limits keep them smaller; a commit checks these too.
 EVENT_BYTES = 2816 * KIB
 SESSION_BYTES = 3584 * KIB
+# Release 0.1.0 had no limit on an event, and its logs must still be moved and imported.
+REPLAYED_EVENT_BYTES = 32 * MIB
 APPROVAL_BYTES = MIB
 # Of its subagents' approvals, a session shows this much at a time, or one that is larger.
 SHOWN_APPROVAL_BYTES = 256 * KIB

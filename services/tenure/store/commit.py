@@ -41,6 +41,8 @@ class Commit:
     client's call has none, and need only have seen the summary: turns do not get in its way.
     """
 
+    max_event_bytes = limits.EVENT_BYTES
+
     def __init__(
         self,
         seen: pb.Session,
@@ -116,9 +118,9 @@ class Commit:
     def _check_sizes(self) -> None:
         """Nothing is stored that a response could not carry: no client could read past it."""
         for body, envelope in zip(self._bodies, self._row["events"], strict=True):
-            if len(body) > limits.EVENT_BYTES:
+            if len(body) > self.max_event_bytes:
                 what = f"the event {envelope['type']}"
-                raise limits.too_large(what, len(body), limits.EVENT_BYTES)
+                raise limits.too_large(what, len(body), self.max_event_bytes)
         size = self.after.ByteSize()
         # A session that is too large already must still be able to change its status.
         if size > limits.SESSION_BYTES and size > self.seen.ByteSize() + limits.KIB:
@@ -199,6 +201,8 @@ class ReplayCommit(Commit):
     replace all of it that has not been `seen`.
     """
 
+    max_event_bytes = limits.REPLAYED_EVENT_BYTES
+
     def __init__(
         self, seen: pb.Session, events: Sequence[pb.Event], log_end: int | None = None
     ) -> None:
@@ -210,6 +214,15 @@ class ReplayCommit(Commit):
         if log_end is not None and "recounts" not in self._row:
             self._row["recounts"] = True
             add_usage(self._used, seen.usage)
+
+    def _check_sizes(self) -> None:
+        # Release 0.1.0 showed all of a session's subagents' approvals in it, however large. They
+        # cannot be answered through a copy, so its summary can do without them.
+        if self.after.ByteSize() > limits.SESSION_BYTES:
+            own = [approval for approval in self.after.approvals if not approval.child_id]
+            self.after.ClearField("approvals")
+            self.after.approvals.extend(own)
+        super()._check_sizes()
 
     def _seal(self) -> list[bytes]:
         bodies = []
