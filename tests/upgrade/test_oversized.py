@@ -94,7 +94,8 @@ def upgraded(postgres, _model, tmp_path_factory):
 
 
 async def cut_down(deployment):
-    await eventually(lambda: not deployment.cluster.sql("select 1 from session where family_news"))
+    unfinished = "select 1 from session where family_news or length(summary) > %s"
+    await eventually(lambda: not deployment.cluster.sql(unfinished, limits.SESSION_BYTES))
 
 
 async def test_the_upgrade_cuts_such_sessions_down_to_size(upgraded):
