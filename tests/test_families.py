@@ -193,6 +193,6 @@ async def test_prune_takes_a_family_only_if_all_of_it_has_long_stopped(log, url)
     aged = "update session set time_updated = now() - interval '9 days' where id <> 'recent-below'"
     async with held(url, aged):
         pass
-    assert [await log.sessions.prune(8, "", dry_run=dry) for dry in (True, False)] == [1, 1]
+    assert [await log.sessions.prune(8, "", dry_run=dry) for dry in (True, False)] == [3, 3]
     left, _ = await log.sessions.page("p", "", END_OF_TIME, 100)
     assert Counter(session.id.partition("-")[0] for session in left) == {"busy": 3, "recent": 3}

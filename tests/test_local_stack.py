@@ -1,6 +1,7 @@
 """One local stack serves many shells, and outlasts restarts, new keys and a full disk."""
 
 import asyncio
+import json
 import os
 import resource
 import signal
@@ -8,7 +9,7 @@ import signal
 import psutil
 import pytest
 
-from tenure.cli.stack.settings import Changes, changes_since, start_settings
+from tenure.cli.stack.settings import RELEASE, Changes, changes_since, start_settings
 from tenure.client import Client
 from tenure.client.sync import SyncClient
 from tenure.hosting.config import Config
@@ -79,6 +80,32 @@ async def test_a_new_key_restarts_the_stack_and_loses_no_command_client_or_other
     assert model.requests_of("next")[0].headers["authorization"] == "Bearer new"
     assert model.requests_of("busy")[-1].texts("tool") == ["finished\n"]
     assert psutil.Process(services(tenure)["runner"]["pid"]).environ()["XAI_API_KEY"] == "x"
+
+
+@pytest.mark.parametrize(("recorded", "command"), [({RELEASE: "x"}, ["up"]), ({}, ["run", "hi"])])
+def test_a_stack_of_another_release_is_restarted(tenure, model, recorded, command):
+    model.script(None, "Hello.")
+    tenure("up", MY_KEY="key")
+    assert "another release" not in tenure("status").stderr
+    state = json.loads((file := tenure.home / "stack.json").read_text())
+    del state["settings"][RELEASE]  # Release 0.1.0 recorded none.
+    state["settings"] |= recorded
+    file.write_text(json.dumps(state))
+    assert "another release" in tenure("status").stderr
+    assert f"{RELEASE} has changed" in tenure(*command).stderr
+    assert "another release" not in tenure("status").stderr
+    assert psutil.Process(services(tenure)["runner"]["pid"]).environ()["MY_KEY"] == "key"
+
+
+def test_the_release_is_told_by_its_files(monkeypatch, tmp_path):
+    monkeypatch.setattr("tenure.cli.stack.settings.PACKAGE", tmp_path)
+    (tmp_path / "core").mkdir()
+    (tmp_path / "core/rules.py").write_text("old")
+    started = start_settings(Config())
+    (tmp_path / "core/__pycache__").mkdir()
+    assert not changes_since(started, Config()).release
+    (tmp_path / "core/rules.py").write_text("newer")
+    assert changes_since(started, Config()) == Changes([], [], [], release=True)
 
 
 KEY, URL, OTHER = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY"

@@ -232,9 +232,9 @@ async def test_prune_takes_only_old_stopped_sessions_of_its_project(
         assert rows("session_content") >= doomed
 
         prune = ("prune", "--days", "7", "--project", "pruned")
-        assert operator(*prune, "--dry-run").stderr == "would delete 1 session\n"
+        assert operator(*prune, "--dry-run").stderr == "would delete 2 sessions\n"
         assert rows("session", "id") == set(everyone)
-        assert operator(*prune).stderr == "deleted 1 session\n"
+        assert operator(*prune).stderr == "deleted 2 sessions\n"
         assert rows("session", "id") == rows("session_event") == {*kept, recent.id}
         assert rows("session_content") == {busy.id, waiting.id}
         gate.open()

@@ -13,6 +13,7 @@ from google.rpc import error_details_pb2, status_pb2
 from tenure import v1 as pb
 from tenure.core import limits
 from tenure.core.errors import TenureError
+from tenure.core.formats import TOO_NEW
 
 Metadata = tuple[tuple[str, str], ...]
 Code = grpc.StatusCode
@@ -107,9 +108,16 @@ class Tls:
     key_file: str = ""
 
 
-def open_channel(address: str, tls: Tls | None = None, *, spread: bool = False) -> grpc.aio.Channel:
-    """`address` is `host:port`, or several `ip:port` with commas, of which any may answer."""
+def open_channel(
+    address: str, tls: Tls | None = None, *, spread: bool = False, shared: bool = True
+) -> grpc.aio.Channel:
+    """`address` is `host:port`, or several `ip:port` with commas, of which any may answer.
+
+    Unless it is `shared`, the channel uses no connection that another channel has made.
+    """
     options = [*CHANNEL_OPTIONS, ("grpc.lb_policy_name", "round_robin" if spread else "pick_first")]
+    if not shared:
+        options.append(("grpc.use_local_subchannel_pool", 1))
     target = address
     if "," in address:
         if not re.fullmatch(r"([\d.]+:\d+(,|$))+", address):
@@ -165,7 +173,12 @@ def decode_error(error: grpc.aio.AioRpcError, address: str) -> TenureError:
         if detail.Unpack(info) and info.domain == DOMAIN:
             reasons = dict(pb.ErrorReason.items())
             reason = reasons.get(REASON_PREFIX + info.reason, pb.ERROR_REASON_UNSPECIFIED)
-            return TenureError(reason, error.details() or "")
+            message = error.details() or ""
+            if reason == pb.ERROR_REASON_DATABASE_UNAVAILABLE and message.endswith(TOO_NEW):
+                # Release 0.1.0 takes Postgres's refusal of a newer session for an outage.
+                reason = pb.ERROR_REASON_SERVICE_UNAVAILABLE
+                message = f"a server at {address} says: {message.partition(': ')[2]}"
+            return TenureError(reason, message)
     if error.code() in BROKEN_CALL:
         hint = ": the TLS handshake failed" if "andshake failed" in (error.details() or "") else ""
         return TenureError(pb.ERROR_REASON_SERVICE_UNAVAILABLE, f"no answer from {address}{hint}")

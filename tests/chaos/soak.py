@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import socket
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -94,9 +95,12 @@ async def _start_sites(stack, folder, postgres, model, cluster_class):
     ]
     await mcp_listens()
     await asyncio.gather(*(site.start(stack) for site in sites))
+    # A steal from this peer, which never answers, is forced on an owner that is alive.
+    (closed := stack.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+    gone = f'[peers.gone]\naddress = "127.0.0.1:{closed.getsockname()[1]}"\n'
     for site, peer in ((home, away), (away, home)):
-        site.know(peer, at=peer.entrance.address)
-        await site.syncing.start()
+        site.know(peer, at=peer.entrance.address, keys=f'{gone}token_file = "{peer.name}.token"')
+        await site.syncing.start(peer.name)
     return sites
 
 

@@ -75,14 +75,14 @@ class Traveller(User):
         if not await self._session_at(self._there):
             return
         left_behind = self.chat
-        await finished(self._there.syncing.steal(self.chat.id, force=True))
+        await finished(self._there.syncing.steal(self.chat.id, "gone", force=True))
         self.did["forced steals"] += 1
         self._change_sides()
         with ignoring(*ELSEWHERE):
             await self._prompt(left_behind, auto_approve=True)
         if self._rng.random() < 0.3:  # Either side may win now.
             with ignoring(*ELSEWHERE):
-                await finished(self._there.syncing.steal(self.chat.id, force=True))
+                await finished(self._there.syncing.steal(self.chat.id, "gone", force=True))
                 self.did["forced steals back"] += 1
         await eventually(self._sides_agree, SETTLE_S)
 

@@ -63,6 +63,14 @@ class Deployment:
         (draft := self.cluster.home / "draft").write_text(config)
         draft.replace(self.cluster.home / "config.toml")
 
+    async def seize(self, session_id, owner, **options):
+        """Take a session by force while its owner cannot be asked, which makes two owners."""
+        self.know()
+        try:
+            return await finished(self.syncing.steal(session_id, force=True, **options))
+        finally:
+            self.know(owner)
+
     def logs(self):
         return self.cluster.logs()
 

@@ -10,7 +10,6 @@ from tenure.store.log import Log
 from tenure.store.tokens import Role
 from tenure.sync.feed import SESSIONS_AT_ONCE, Feed
 from tenure.testing import Call, Gate, Reply
-from tests.support.deployments import finished
 from tests.support.waiting import eventually
 from tests.test_subagents import child_of, subagents, task  # noqa: F401
 
@@ -38,7 +37,7 @@ async def seize(session_id, laptop, cloud):
     await cloud.syncing.start()
     await eventually(copied)
     await cloud.syncing.stop()
-    await finished(cloud.syncing.steal(session_id, force=True, directory=cloud.directory))
+    await cloud.seize(session_id, laptop, directory=cloud.directory)
     await laptop.syncing.start()
     await eventually(lost)
 

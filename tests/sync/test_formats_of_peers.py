@@ -9,7 +9,6 @@ from tenure.core.formats import FORMAT
 from tenure.rpc import bearer
 from tenure.testing import Call
 from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
-from tests.support.deployments import finished
 from tests.sync.test_replay import FROM_THE_FUTURE, event
 
 
@@ -29,13 +28,13 @@ async def test_a_peer_that_names_no_format_gets_no_newer_log(laptop, chat, direc
     assert not (await chat.get()).copy
 
 
-async def test_a_copy_from_a_later_release_grows_but_is_neither_run_nor_forked(cloud, chat):
+async def test_a_copy_from_a_later_release_grows_but_is_neither_run_nor_forked(laptop, cloud, chat):
     await cloud.syncing.replay([*await chat.events(), event(chat.id, 1, FROM_THE_FUTURE)], "laptop")
     await cloud.syncing.replay([event(chat.id, 2, synthetic_added={"text": "known"})], "laptop")
     copied = await cloud.sessions.get_session(chat.id)
     assert (copied.format, copied.last_seq) == (FORMAT + 1, 2)
     for taking in (
-        finished(cloud.syncing.steal(chat.id, force=True)),
+        cloud.seize(chat.id, laptop),
         cloud.sessions.fork(chat.id),
     ):
         with pytest.raises(TenureError, match="needs a later release") as refusal:

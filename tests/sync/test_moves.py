@@ -262,7 +262,7 @@ async def test_a_copy_of_another_log_with_that_id_stops_a_move_in_time(
 
 async def seized(laptop, cloud, chat):
     await cloud.syncing.replay(await chat.events(), contents=(await history(laptop))[1])
-    await finished(cloud.syncing.steal(chat.id, force=True))
+    await cloud.seize(chat.id, laptop)
 
 
 async def test_an_old_owner_stops_though_the_session_was_forced_twice(laptop, cloud, chat):
@@ -271,8 +271,8 @@ async def test_an_old_owner_stops_though_the_session_was_forced_twice(laptop, cl
     async with grpc.aio.insecure_channel(cloud.sync_service.address) as channel:
         request = pb.HandOverRequest(session_id=chat.id, workspace="third", format=FORMAT)
         await SyncServiceStub(channel).HandOver(request, metadata=bearer(cloud.peer_token("third")))
-    for peer in ("", "laptop"):
-        await finished(cloud.syncing.steal(chat.id, peer, force=True))
+    await cloud.seize(chat.id, laptop)
+    await finished(cloud.syncing.steal(chat.id, "laptop", force=True))
     assert await owners(chat.id, laptop, cloud) == ["cloud"]
 
 
@@ -285,7 +285,7 @@ async def test_a_split_that_was_cut_short_loses_no_later_work(laptop, cloud, cha
         with pytest.raises(TenureError):
             await finished(impatient.steal(chat.id, "laptop"))
     await laptop.sync_service.start()
-    await finished(laptop.syncing.steal(chat.id, force=True))
+    await laptop.seize(chat.id, cloud)
     await chat.prompt("second", resume=False)
     await finished(cloud.syncing.steal(chat.id, "laptop"))
     assert await owners(chat.id, laptop, cloud) == ["cloud"]

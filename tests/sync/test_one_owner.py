@@ -74,7 +74,7 @@ async def test_the_checker_finds_two_owners(laptop, cloud, chat):
     clusters = [laptop.cluster, cloud.cluster]
     await cloud.syncing.replay(await chat.events())
     assert ownership_problems(clusters, chat.id) == []
-    await finished(cloud.syncing.steal(chat.id, force=True))
+    await cloud.seize(chat.id, laptop)
     await chat.prompt(resume=False)
     assert ownership_problems(clusters, chat.id) == [
         f"{chat.id}: one owner: it has 2 owners",

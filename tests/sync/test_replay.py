@@ -132,7 +132,7 @@ async def test_a_peers_token_reaches_only_its_project_and_speaks_only_for_itself
     ):
         assert [frame async for frame in stranger.history()] == []
         assert [frame async for frame in stranger.history(session_ids=[chat.id])] == []
-        with pytest.raises(TenureError, match="another project"):
+        with pytest.raises(TenureError, match=r"is taken$"):
             await stranger.replay([event(chat.id, 1, session_moved={"forced": True})])
         await stranger.replay([event("theirs", 0, session_created={"project": "default"})])
         assert [session.id async for session in laptop.sessions.sessions()] == [chat.id]

@@ -33,6 +33,8 @@ session_argument = click.argument("session_id", metavar="ID")
 
 
 def exit_code(session: pb.Session) -> int:
+    if session.unfollowed:  # Its status says nothing of how the session is now.
+        return BAD_USAGE
     return {pb.STATUS_IDLE: 0, pb.STATUS_WAITING: WAITING}.get(session.status, FAILED)
 
 

@@ -142,7 +142,11 @@ def prune(days: float, project: str, dry_run: bool) -> None:
 
 @click.command()
 def leases() -> None:
-    """List the sessions that runners hold, that wait for one, or whose recovery has failed."""
+    """List the sessions that runners hold, that wait for one, or whose recovery has failed.
+
+    A pipe gets no header. The columns are: session, workspace, the format of its log, runner,
+    execution, phase, open answer, attempts, age, when the lease expires, and recovery error.
+    """
     header = ["SESSION", "WORKSPACE", "FORMAT", "RUNNER", "EXECUTION", "PHASE", "OPEN ANSWER"]
     header += ["ATTEMPTS", "AGE", "EXPIRES", "RECOVERY ERROR"]
     out_table(header, list(map(_lease_row, _with_database(report_leases))))

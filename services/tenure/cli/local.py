@@ -10,6 +10,7 @@ import click
 
 from tenure.cli.common import FAILED
 from tenure.cli.stack import control
+from tenure.cli.stack.settings import is_other_release
 from tenure.cli.stack.state import State, log_folder
 from tenure.cli.terminal import out, out_table, say
 
@@ -21,7 +22,7 @@ PASSWORD = re.compile(r"(://[^:/@]*:).*(?=@)|(password ?= ?)(?:'[^']*'|[^&\s]*)"
 def up(runners: int | None) -> None:
     """Start Postgres and the services in the background.
 
-    If they are running and a key or a setting has changed, they start anew.
+    If they are running and a key, a setting or the installed release has changed, they start anew.
     """
     _show(control.up(runners, say))
 
@@ -48,6 +49,8 @@ def status(as_json: bool) -> None:
         _show(state)
     else:
         say("the local stack is not running; `tenure up` starts it")
+    if state and is_other_release(state.settings):
+        say("the stack runs another release than this command; `tenure up` restarts it", "yellow")
     raise click.exceptions.Exit(0 if state else FAILED)
 
 

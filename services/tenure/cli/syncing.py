@@ -57,9 +57,15 @@ async def status(client: SyncClient, as_json: bool) -> None:
 
 @sync.command()
 @session_argument
-@click.option("--from", "peer", default="", metavar="PEER")
+@click.option(
+    "--from",
+    "peer",
+    default="",
+    metavar="PEER",
+    help="The peer that has it. With --force, the default is the peer that owns the copy here.",
+)
 @click.option("--dir", "directory", default="", help="Its directory here. Default: the same path.")
-@click.option("--force", is_flag=True, help="If the peer is gone, go on from the copy here.")
+@click.option("--force", is_flag=True, help="If the owner is gone, go on from the copy here.")
 @json_option
 @with_sync
 async def steal(

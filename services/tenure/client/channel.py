@@ -1,9 +1,11 @@
-"""A gRPC channel that can follow the local stack to new ports."""
+"""A gRPC channel that can follow the local stack to new ports, and leave a server that refuses."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partialmethod
 from typing import Any, cast
+from weakref import WeakSet
 
 import grpc
 
@@ -12,8 +14,7 @@ from tenure.concurrency import Background
 from tenure.core.errors import TenureError
 from tenure.rpc import open_channel
 
-# Calls to an address that the stack has left have this long to fail, and so be tried again.
-OLD_CALLS_S = 60
+OLD_CALLS_POLL_S = 1
 
 
 class MovableChannel:
@@ -23,6 +24,9 @@ class MovableChannel:
         self._find_endpoint, self._background = find_endpoint, background
         self.endpoint = find_endpoint()
         self._channel = open_channel(self.endpoint.address, self.endpoint.tls)
+        self._calls: WeakSet[grpc.aio.Call] = WeakSet()
+        self._replaced: set[grpc.aio.Channel] = set()
+        self.generation = 0  # How often the channel has been replaced.
 
     def find_again(self) -> None:
         """The local stack has other ports each time it starts. Any other endpoint stays."""
@@ -30,20 +34,49 @@ class MovableChannel:
             return
         with suppress(TenureError):  # It is still down.
             if (found := self._find_endpoint()).is_local and found != self.endpoint:
-                old, self._channel = self._channel, open_channel(found.address, found.tls)
-                self.endpoint = found
-                self._background.spawn(old.close(OLD_CALLS_S))
+                self._replace(found)
+
+    def try_elsewhere(self, failed_generation: int) -> None:
+        """Connect anew, to the next address first. A balancer, too, may then pick another server.
+
+        Calls that fail together move the channel on only once.
+        """
+        self.find_again()
+        if failed_generation == self.generation:
+            with suppress(TenureError):  # A TLS file is being replaced.
+                self._replace(self.endpoint)
+
+    def _replace(self, endpoint: Endpoint) -> None:
+        addresses = endpoint.address.split(",")
+        first = (self.generation + 1) % len(addresses)
+        in_turn = ",".join(addresses[first:] + addresses[:first])
+        old, self._channel = self._channel, open_channel(in_turn, endpoint.tls, shared=False)
+        self._replaced.add(old)
+        self._background.spawn(self._close_when_unused(old, self._calls))
+        self.endpoint, self._calls = endpoint, WeakSet()
+        self.generation += 1
+
+    async def _close_when_unused(
+        self, channel: grpc.aio.Channel, calls: WeakSet[grpc.aio.Call]
+    ) -> None:
+        while not all(call.done() for call in calls):
+            await asyncio.sleep(OLD_CALLS_POLL_S)
+        await channel.close()
+        self._replaced.discard(channel)
 
     def for_stubs(self) -> grpc.aio.Channel:
         """It has only the methods that stubs call."""
         return cast(grpc.aio.Channel, self)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in (self._channel, *self._replaced):
+            await channel.close()
 
     def _method(self, kind: str, path: str, **codecs: Any) -> Callable[..., Any]:
         def call(request: object, **options: Any) -> Any:
-            return getattr(self._channel, kind)(path, **codecs)(request, **options)
+            made = getattr(self._channel, kind)(path, **codecs)(request, **options)
+            self._calls.add(made)
+            return made
 
         return call
 

@@ -16,6 +16,7 @@ from tenure.client.tools import Answerer, Tool
 from tenure.client.watch import watch
 from tenure.core import limits
 from tenure.core.errors import TenureError, session_not_found
+from tenure.core.following import unfollowed
 from tenure.core.ids import new_id
 from tenure.core.summary import ACTIVE, birth_of, status_name
 from tenure.follows import FollowStream
@@ -242,11 +243,16 @@ class Client(Connection):
         return watch(stream, session_id, after_seq, Patience(self.patience_s), birth)
 
     async def wait(self, session_id: str) -> pb.Session:
-        """Return the session once it is idle, waiting, interrupted or failed."""
+        """Return the session once it is idle, waiting, interrupted or failed.
+
+        Raises for a copy that is not followed, whose status may be long out of date.
+        """
         while True:
             session = await self.get_session(session_id)
             answerable = any(map(self._answerer.can_answer, session.pending_calls))
             if session.status not in ACTIVE and (session.copy or not answerable):
+                if session.unfollowed:
+                    raise unfollowed(session)
                 return session
             async for _ in self.follow(session):
                 pass

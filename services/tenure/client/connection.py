@@ -66,12 +66,13 @@ class Connection:
     ) -> Response:
         patience = patience or Patience(self.patience_s)
         while True:
+            generation = self._channel.generation
             try:
                 with client_span(type(request).__name__.removesuffix("Request")):
                     return await method(request, metadata=self._metadata(), timeout=timeout_s)
             except grpc.aio.AioRpcError as error:
                 await patience.pause_or_raise(decode_error(error, self._address))
-                self._channel.find_again()
+                self._channel.try_elsewhere(generation)
 
     async def _list(self, method: Any, request: Any, field: str) -> AsyncIterator[Any]:
         while True:

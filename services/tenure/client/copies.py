@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from tenure import v1 as pb
-from tenure.core.errors import TenureError
-from tenure.core.following import describe_unfollowed
+from tenure.core.following import unfollowed
 
 QUIET_S = 1
 
@@ -22,7 +21,7 @@ async def next_of_copy(
                 return coming.result()
             session = await look()
             if session.unfollowed and session.last_seq <= last_seq and not coming.done():
-                raise TenureError(pb.ERROR_REASON_SESSION_MOVED, describe_unfollowed(session))
+                raise unfollowed(session)
     finally:
         if coming.cancel():
             await asyncio.wait([coming])

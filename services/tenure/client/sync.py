@@ -87,6 +87,7 @@ class SyncClient(Connection):
     async def _move(self, method: Any, request: object) -> AsyncGenerator[pb.MoveProgress]:
         patience = Patience(self.patience_s)
         while True:
+            generation = self._channel.generation
             try:
                 async with aclosing(self._stream(method, request)) as responses:
                     async for response in responses:
@@ -94,6 +95,7 @@ class SyncClient(Connection):
                 return
             except TenureError as error:
                 await patience.pause_or_raise(error)
+                self._channel.try_elsewhere(generation)
 
     def _stream(self, method: Any, request: object) -> AsyncGenerator[Any]:
         self._channel.find_again()

@@ -27,6 +27,12 @@ def session_not_found(session_id: str) -> TenureError:
     return TenureError(pb.ERROR_REASON_SESSION_NOT_FOUND, f"there is no session {session_id!r}")
 
 
+def id_taken(session_id: str) -> TenureError:
+    """It says nothing of the session that has the id, which may be another project's."""
+    message = f"the session id {session_id!r} is taken"
+    return TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
+
+
 def session_moved(session: pb.Session) -> TenureError:
     message = (
         f"session {session.id} belongs to the workspace {session.workspace}, and is a read-only "

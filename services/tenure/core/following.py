@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tenure import v1 as pb
+from tenure.core.errors import TenureError
 
 SILENCE_S = 30  # A peer that has said nothing for this long is taken to be away.
 
@@ -16,6 +17,10 @@ def describe_unfollowed(copy: pb.Session) -> str:
         f"session {copy.id} belongs to the workspace {copy.workspace}, and its copy here is not "
         "being kept up to date; ask there, or see `tenure sync status` and `tenure sync start`"
     )
+
+
+def unfollowed(copy: pb.Session) -> TenureError:
+    return TenureError(pb.ERROR_REASON_SESSION_MOVED, describe_unfollowed(copy))
 
 
 def _follows(link: pb.Link, copy: pb.Session, now_s: float) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 
 from tenure import v1 as pb
 from tenure.core import commands, limits
-from tenure.core.errors import TenureError, bad_request
+from tenure.core.errors import TenureError, bad_request, id_taken
 from tenure.core.ids import check_name, new_id
 from tenure.core.moves import change_directory, settings_of
 from tenure.core.summary import birth_of, summarize
@@ -53,9 +53,10 @@ class SessionService:
         session = await self._control.create(session_id, [pb.Event(session_created=created)])
         if session is None:
             taken = await self._log.sessions.find(session_id)
-            first = await self._log.events.page(taken.session, -1, items=1) if taken else []
-            ours = taken and taken.session.project == caller.project
-            if not (taken and ours and first and first[0].session_created == created):
+            if not taken or taken.session.project != caller.project:
+                raise id_taken(session_id)
+            first = await self._log.events.page(taken.session, -1, items=1)
+            if not (first and first[0].session_created == created):
                 message = f"there is already a session {session_id!r}, with other settings"
                 raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
             session = taken.session

@@ -82,6 +82,17 @@ class Exchange:
         query = f"select {TIP} from session where split_seq > 0 and project = %s"
         return list(map(Tip._make, await self._database.fetch(query, [project])))
 
+    async def copies_at_work(
+        self, project: str, owners: Sequence[str], after: str, most: int
+    ) -> list[Tip]:
+        rows = await self._database.fetch(
+            f"select {TIP} from session"
+            " where project = %s and workspace = any(%s) and id > %s and own_seq is not null"
+            " and status not in ('idle', 'interrupted', 'failed') order by id limit %s",
+            (project, list(owners), after, most),
+        )
+        return list(map(Tip._make, rows))
+
     async def event_id(self, session: pb.Session, seq: int) -> str:
         return await self._event_ids(named(session) | {"at_seq": seq}) if seq >= 0 else ""
 

@@ -50,7 +50,16 @@ with old as materialized (
       and not exists (select from session where id = s.parent_id and project = s.project)
     order by id limit 100
 )
-select id, tenure_prune_{REVISION}(id, time_created, stopped_before, %(dry_run)s, {FORMAT})
+select id, tenure_prune_{REVISION}(id, time_created, stopped_before, %(dry_run)s, {FORMAT}), (
+    -- The statement still sees the rows that it deletes.
+    with recursive family as (
+        select id, project from session where id = old.id
+        union
+        select s.id, s.project from family f
+        join session s on s.parent_id = f.id and s.project = f.project
+    )
+    select count(*) from family
+)
 from old
 """
 
@@ -169,11 +178,11 @@ class Sessions:
         return list(map(decode_lease, rows))
 
     async def prune(self, days: float, project: str, *, dry_run: bool) -> int:
-        """Delete and count the families in which every session has been stopped for so long."""
+        """Delete the families that have all been stopped for so long, and count their members."""
         count, after = 0, ""
         parameters: dict[str, object] = {"days": days, "project": project, "dry_run": dry_run}
         while rows := await self._database.fetch(PRUNE, parameters | {"after": after}):
-            count, after = count + sum(pruned for _, pruned in rows), max(rows)[0]
+            count, after = count + sum(size for _, pruned, size in rows if pruned), max(rows)[0]
         return count
 
     async def with_family_news(self, workspace: str, older_than_s: float) -> list[pb.Session]:

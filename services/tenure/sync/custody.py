@@ -49,7 +49,13 @@ class Custody:
             if workspace == session.workspace:
                 raise bad_request(f"both deployments have a workspace named {workspace}")
             check_format(session_id, session.format, request.format, f"the workspace {workspace}")
-            if session.children or await self._log.sessions.is_awaited(session):
+            if await self._log.sessions.is_awaited(session):
+                message = (
+                    f"session {session_id} is a subagent, and cannot move while "
+                    f"its parent {session.parent.session_id} waits for it"
+                )
+                raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
+            if session.children:
                 message = f"session {session_id} cannot move while a subagent is at work"
                 raise TenureError(pb.ERROR_REASON_SESSION_BUSY, message)
             if not head.lease:

@@ -12,12 +12,19 @@ from tenure.core.errors import TenureError
 from tenure.core.following import SILENCE_S
 from tenure.core.formats import FORMAT
 from tenure.hosting.config_files import ConfigFile
+from tenure.sync.owners import DeletedOriginals
 from tenure.sync.sides import Here, Peer, Side, absorb
 
 FIRST_PAUSE_S = 0.1
 MAX_PAUSE_S = 10
 RETRY_PROBLEMS_S = 60
 SHOWN_PROBLEMS = 100
+CHECK_SPLITS_S = 0.5
+CHECK_ORIGINALS_S = 5
+DELETED = pb.Failure(
+    reason=pb.ERROR_REASON_SESSION_NOT_FOUND,
+    message="its owner has deleted it; `tenure rm` deletes the copy here",
+)
 # A new stream, from what is here now, mends these.
 OUT_OF_STEP = (pb.ERROR_REASON_SEQUENCE_GAP, pb.ERROR_REASON_CONTENT_NOT_FOUND)
 
@@ -29,6 +36,11 @@ class Follower:
         self._here, self._config = here, config
         self._problems: dict[str, pb.Failure] = {}  # Of this stream,
         self._mended: set[str] = set()  # and those that a new stream was begun for.
+        self._deleted = DeletedOriginals(here)
+        self._told: set[tuple[str, int, int]] = (
+            set()
+        )  # The forced moves that the peer has heard of.
+        self._splits_due = self._originals_due = 0.0
         self.link = pb.Link(peer=name, state=pb.LINK_STATE_CONNECTING)
 
     async def follow_forever(self) -> None:
@@ -70,6 +82,7 @@ class Follower:
         async with aclosing(peer.history(request)) as frames:
             while frame := await asyncio.wait_for(anext(frames, None), SILENCE_S):
                 in_step = await self._take(frame, peer)
+                in_step &= await self._check_on(peer)
                 self._report(frame)
                 due = time.monotonic() > began + RETRY_PROBLEMS_S and not frame.events_behind
                 if self._problems and due:
@@ -91,6 +104,7 @@ class Follower:
             session_id = batch.events[0].session_id
             if not isinstance(outcome, TenureError):
                 self._mended.discard(session_id)
+                self._deleted.ids.discard(session_id)
                 in_step &= not outcome.fork_id
             elif outcome.reason in OUT_OF_STEP and session_id not in self._mended:
                 self._mended.add(session_id)
@@ -101,11 +115,29 @@ class Follower:
             in_step = False
         return in_step
 
-    async def _tell_of_splits(self, peer: Side) -> bool:
+    async def _check_on(self, peer: Side) -> bool:
+        """Look for what no frame tells of. False if the peer's log has gone back as a result."""
+        now = time.monotonic()
+        if now > self._originals_due:
+            self._originals_due = now + CHECK_ORIGINALS_S
+            await self._deleted.check_some(peer, self.link.workspaces)
+        if now > self._splits_due:
+            self._splits_due = now + CHECK_SPLITS_S
+            return not await self._tell_of_splits(peer, only_new=True)
+        return True
+
+    async def _tell_of_splits(self, peer: Side, *, only_new: bool = False) -> bool:
         here = self._here
         tips = await here.exchange.splits(here.project)
-        ours = [tip.session for tip in tips if tip.split_seq <= tip.own_seq]
-        return any([await here.tell_of_splits(session, peer) for session in ours])
+        ours = {
+            (tip.session_id, tip.birth, tip.split_seq): tip.session
+            for tip in tips
+            if tip.split_seq <= tip.own_seq
+        }
+        due = ours.keys() - self._told if only_new else ours.keys()
+        outcomes = [await here.tell_of_splits(ours[split], peer) for split in due]
+        self._told = set(ours)
+        return any(outcomes)
 
     def _report(self, frame: pb.HistoryResponse) -> None:
         link = self.link
@@ -118,5 +150,6 @@ class Follower:
         if frame.batches or not frame.contents:
             link.lag.FromMicroseconds(max(now - oldest, 0))
         link.ClearField("problems")
-        for session_id, error in itertools.islice(self._problems.items(), SHOWN_PROBLEMS):
+        problems = dict.fromkeys(self._deleted.ids, DELETED) | self._problems
+        for session_id, error in itertools.islice(problems.items(), SHOWN_PROBLEMS):
             link.problems.add(session_id=session_id, error=error)

@@ -129,7 +129,7 @@ class Move:
         # copy: a second move may have got in since this one began.
         runs_there = not (leaving.copy or leaving.split_seq)
         if held.copy and held.last_seq > leaving.last_seq and runs_there:
-            raise diverged(self._id, leaving.last_seq + 1)
+            raise _with_advice(diverged(self._id, leaving.last_seq + 1), there)
         request = pb.HistoryRequest(
             session_ids=[self._id], known=known, format=there.format or FIRST_FORMAT
         )
@@ -139,7 +139,7 @@ class Move:
                     raise TenureError.of(problem.error)
                 for outcome in await absorb(target, frame):
                     if isinstance(outcome, TenureError):
-                        raise outcome
+                        raise _with_advice(outcome, there)
                     if outcome.fork_id:  # The target's log has gone back.
                         await self._copy(source, target)
                         return
@@ -150,3 +150,14 @@ class Move:
     def _enter(self, stage: pb.MoveStage.ValueType) -> None:
         self._progress.stage = stage
         self._changed.ring()
+
+
+def _with_advice(error: TenureError, target: pb.LocateResponse) -> TenureError:
+    if error.reason != pb.ERROR_REASON_LOG_DIVERGED or not target.session.copy:
+        return error
+    advice = (
+        f"the copy in the workspace {target.workspace} is of another log, as when an id is deleted "
+        f"and used again; delete that copy with `tenure rm {target.session.id}`, after a "
+        "`tenure fork` if you need it, and move the session again"
+    )
+    return TenureError(error.reason, f"{error}: {advice}")

@@ -6,7 +6,7 @@ import psycopg
 
 from tenure import v1 as pb
 from tenure.core import moves
-from tenure.core.errors import TenureError
+from tenure.core.errors import TenureError, id_taken
 from tenure.core.forks import Prefix
 from tenure.faults import fault_point
 from tenure.hosting.telemetry import CONVERSATION, tracer
@@ -79,8 +79,7 @@ class Replayer:
     async def _find(self, session_id: str, project: str) -> pb.Session:
         head = await self._log.sessions.find(session_id)
         if head and head.session.project != project:
-            message = f"there is already a session {session_id!r}, in another project"
-            raise TenureError(pb.ERROR_REASON_SESSION_EXISTS, message)
+            raise id_taken(session_id)
         return head.session if head else pb.Session(id=session_id, project=project, last_seq=-1)
 
     async def _news(

@@ -1,7 +1,7 @@
 """`SyncService`. The proto documents the calls."""
 
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 
 from tenure import v1 as pb
@@ -14,7 +14,8 @@ from tenure.store.tokens import Caller, Role
 from tenure.sync.followers import Followers
 from tenure.sync.mover import Move
 from tenure.sync.outcomes import logged
-from tenure.sync.sides import Here, Peer
+from tenure.sync.owners import find_owner
+from tenure.sync.sides import Here, Peer, Side
 
 # A call that is not named here needs a client's token.
 OTHER_ROLES = {
@@ -62,9 +63,16 @@ class SyncService:
             if not (request.peer or request.force):
                 raise bad_request("a steal needs a peer, unless it is forced")
             move = Move(check_name("session_id", request.session_id), request.directory)
-            peer = None
+            peer: Side | None
             if request.peer:
                 peer = await stack.enter_async_context(aclosing(self._peer(request.peer, caller)))
+            else:
+                peers = []
+                for name in self._peers_of(caller):
+                    with suppress(TenureError):  # Its config is of no use, so it cannot be asked.
+                        peers.append(self._peer(name, caller))
+                        stack.push_async_callback(peers[-1].aclose)
+                peer = await find_owner(request.session_id, self._of(caller), peers)
             reports = move.reports(move.steal(peer, self._of(caller), force=request.force))
             async for progress in await stack.enter_async_context(aclosing(reports)):
                 outcome.see(progress)

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from tenure import v1 as pb
-from tenure.client import TenureError
+from tenure.client import Client, TenureError
 from tenure.testing import Call, Reply
 from tests.support.chat import Chat, compact, fill
 from tests.support.deployments import Deployment, finished
@@ -49,8 +49,8 @@ async def test_an_old_runner_neither_changes_nor_gets_a_newer_session(
         while not refusals.done():
             await fill(neighbour, 10)
         for refusal in refusals.result():
-            assert refusal.reason == pb.ERROR_REASON_DATABASE_UNAVAILABLE
-            assert "needs a later release" in str(refusal)
+            assert refusal.reason == pb.ERROR_REASON_SERVICE_UNAVAILABLE
+            assert "needs a later release" in str(refusal) and "database" not in str(refusal)
         assert await chat.through(through_old).events() == before
         assert cluster.sql("select count(*) from session") == [(2,)]
 
@@ -61,7 +61,8 @@ async def test_an_old_runner_neither_changes_nor_gets_a_newer_session(
         assert cluster.sql("select id from session where turn_owed") == [(chat.id,)]
         cluster.sql("update session set turn_owed = false")
         await new_runner.start()
-        await through_new.approve(chat.id, approval.id)
+        async with Client(f"{old_runner.address},{new_runner.address}", cluster.token) as both:
+            await both.approve(chat.id, approval.id)
         await chat.settled()
     assert (directory / "effects").read_text() == "once\n"
 

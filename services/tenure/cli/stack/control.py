@@ -15,7 +15,7 @@ import psutil
 
 from tenure import environments
 from tenure import v1 as pb
-from tenure.cli.stack.settings import Changes, changes_since
+from tenure.cli.stack.settings import RELEASE, Changes, changes_since
 from tenure.cli.stack.state import Process, State, log_folder, state_file
 from tenure.core.errors import TenureError
 from tenure.home import endpoint_file, home
@@ -51,7 +51,8 @@ def up(runners: int | None, say: Say) -> State:
         if state is None:
             return _start(runners or 1)
         changes = changes_since(state.settings, config)
-        if not (changes.credentials or changes.others) and runners in (None, state.runners):
+        changed = changes.release or changes.credentials or changes.others
+        if not changed and runners in (None, state.runners):
             return state
         return _restart(state, runners or state.runners, config, changes, say)
 
@@ -74,7 +75,7 @@ def prepare_for_run(model: str, agent: str, say: Say, *, may_exist: bool) -> Loc
         if state is None:
             say("starting the local stack; `tenure down` stops it")
             _start(1)
-        elif changes.credentials:
+        elif changes.release or changes.credentials:
             _restart(state, state.runners, config, changes, say)
     by_key = config.model in {f"{name}/{each.default_model}" for name, each in VENDORS.items()}
     return LocalRun(
@@ -92,13 +93,31 @@ def down() -> bool:
 
 
 def _restart(state: State, runners: int, config: Config, changes: Changes, say: Say) -> State:
-    changed = [*changes.credentials, *changes.others, "the number of runners"][0]
+    settings = [*changes.credentials, *changes.others, "the number of runners"]
+    changed = RELEASE if changes.release else settings[0]
     say(f"restarting the local stack: {changed} has changed")
     before: dict[str, str] = {}
     with suppress(psutil.NoSuchProcess):
         before = psutil.Process(state.supervisor.pid).environ()
-    _end(state.supervisor, signal.SIGHUP, STOP_S + config.runner.drain_s)
+    patience_s = STOP_S + config.runner.drain_s
+    if RELEASE in state.settings:
+        _end(state.supervisor, signal.SIGHUP, patience_s)
+    else:
+        _drain_first_release(state, patience_s)
     return _start(runners, {name: before[name] for name in changes.kept if name in before})
+
+
+def _drain_first_release(state: State, patience_s: float) -> None:
+    """0.1.0's supervisor cannot drain. It is paused, so that it replaces no runner that ends."""
+    try:
+        with suppress(psutil.NoSuchProcess):
+            if supervisor := state.supervisor.find():
+                supervisor.suspend()
+        for service in state.services:
+            if service.role == "runner":
+                _end(service, patience_s=patience_s)
+    finally:
+        _end(state.supervisor)
 
 
 @contextmanager
