@@ -44,12 +44,12 @@ input_promoted       x    x     -     x    -    -      -     x     -    -      x
 turn_started         x    x     -     -    -    -      x     x     -    -      x   x     x   -
 answer_ended         x    -     x     -    -    x      -     x     -    x      x   x     x   -
 tool_started         x    x     -     -    -    -      -     x     -    -      x   x     -   -
-tool_ended           x    x     -     -    x    -      x     x     -    x      x   x     x   -
+tool_ended           x    x     -     -    -    -      x     x     -    x      x   x     x   -
 approval_requested   x    x     -     -    -    x      x     x     -    -      x   x     -   x
 approval_answered    x    x     -     -    -    x      -     x     -    -      x   x     -   -
 interrupt_requested  -    x     -     -    -    -      -     x     -    -      -   -     -   -
 resume_requested     -    x     -     -    -    -      -     x     -    -      -   -     -   -
-synthetic_added      x    -     -     -    -    -      -     x     x    -      x   -     -   -
+synthetic_added      x    -     -     -    -    -      -     x     x    -      x   -     x   -
 model_switched       x    x     -     -    -    -      -     x     -    -      x   -     -   -
 compaction_requested x    x     -     -    -    -      -     x     -    -      -   -     -   -
 compaction_started   x    -     -     -    -    -      -     x     -    -      x   x     -   -
