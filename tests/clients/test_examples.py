@@ -62,7 +62,7 @@ def example(command, cluster, model, proxy, directory):
 
 
 async def test_an_example_streams_answers_and_carries_out_its_tool(example, model):
-    calls = [COUNT, Call("count_words", text=7)]
+    calls = [COUNT, Call("count_words")]
     async with example(Reply("Counting.", reasoning="Hm.", calls=calls), "Three.") as program:
         assert await program.ends() == ("Counting.\nThree.\n", "")
     counted, refused = model.requests[-1].texts("tool")
