@@ -92,6 +92,8 @@ class Answerer:
         self._tools = {each.definition.name: each for each in tools}
         self._submit, self._background = submit, background
         self._under_way: dict[str, asyncio.Task[None]] = {}
+        # Results that came after their session had moved away. It may come back with the call open.
+        self._undelivered: dict[str, pb.SubmitToolResultRequest] = {}
 
     @property
     def declared(self) -> pb.ClientTools:
@@ -101,7 +103,7 @@ class Answerer:
         return call.tool in self._tools and not call.child_id
 
     def begin(self, session_id: str, call: pb.PendingCall) -> None:
-        if call.id not in self._under_way:
+        if call.id not in self._under_way or self._may_deliver_again(call.id):
             self._under_way[call.id] = self._background.spawn(self._answer(session_id, call))
 
     def end(self, call_id: str) -> None:
@@ -109,15 +111,23 @@ class Answerer:
         if task := self._under_way.get(call_id):
             task.cancel()
 
+    def _may_deliver_again(self, call_id: str) -> bool:
+        return call_id in self._undelivered and self._under_way[call_id].done()
+
+    def _forget(self, call_id: str) -> None:
+        self._under_way.pop(call_id, None)
+        self._undelivered.pop(call_id, None)
+
     async def _answer(self, session_id: str, call: pb.PendingCall) -> None:
         try:
-            answer = await self._tools[call.tool].answer(call)
+            kept = self._undelivered.pop(call.id, None)
+            answer = kept or await self._tools[call.tool].answer(call)
             answer.session_id = session_id
             await self._deliver(answer)
         finally:
             # A follow that lags may still come to the call's start.
             loop = asyncio.get_running_loop()
-            loop.call_later(REMEMBERED_S, self._under_way.pop, call.id, None)
+            loop.call_later(REMEMBERED_S, self._forget, call.id)
 
     async def _deliver(self, answer: pb.SubmitToolResultRequest) -> None:
         while True:
@@ -129,6 +139,9 @@ class Answerer:
                     answer.error = str(error)
                     answer.ClearField("attachments")
                 elif error.reason == pb.ERROR_REASON_CALL_NOT_PENDING:
+                    return
+                elif error.reason == pb.ERROR_REASON_SESSION_MOVED:
+                    self._undelivered[answer.call_id] = answer
                     return
                 elif not is_transient(error):
                     raise

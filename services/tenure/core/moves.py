@@ -95,10 +95,9 @@ def arrival(
     for call in history.open_calls.values():
         # A client carries out what it is handed, unasked. So a call stays with it only if the rules
         # here would have handed it on too.
-        if call.id in welcome.allowed_call_ids:
-            continue
-        # The owner may have started any of them, after the last event that reached us.
-        if seized_by or call.id in history.delegated:
+        not_allowed = call.id in history.delegated and call.id not in welcome.allowed_call_ids
+        # A lost owner, or its client, may have run any call after the last event that reached us.
+        if seized_by or not_allowed:
             events.append(call_failed(call, notes.OUTCOME_UNKNOWN))
     text = f"{notes.SEIZED} " * bool(seized_by and session.status not in STOPPED)
     text += notes.MOVED * bool(history.messages and granted.directory != session.directory)
