@@ -99,6 +99,7 @@ class Replay:
         self.said = []  # [role, text], as a model is to be shown them.
         self.baseline, self.open_compaction = "", None
         self.turns = {}  # By id: the hash of its setup, its baseline, and what had been said.
+        self.request_hashes = {}  # By the id of the turn. One whose runner was lost has none.
 
     @property
     def in_the_middle(self):
@@ -147,6 +148,7 @@ class Replay:
             self.said = [["user", Holding(ended.checkpoint.summary, ended.checkpoint.recent)]]
         elif event.HasField("answer_ended"):
             if expect(event.answer_ended.message_id == self.open_answer, "ends no open answer"):
+                self.request_hashes[self.open_answer] = event.answer_ended.request_hash
                 self._end_answer(event.answer_ended)
         elif event.HasField("tool_started"):
             if expect(event.tool_started.call_id in self.open_calls, "starts no open call"):
@@ -217,14 +219,20 @@ def _repeated_effects(replays, words):
 
 
 def _unexplained_requests(replays, requests, setups):
-    turns = [*{id: turn for replay in replays for id, turn in replay.turns.items()}.values()]
+    turns = {id: turn for replay in replays for id, turn in replay.turns.items()}
+    hashes = {id: hash for each in replays for id, hash in each.request_hashes.items() if hash}
     for request in (request for request in requests if not request.is_summary):
         (_, system), *said = ([m["role"], m["content"] or ""] for m in request.messages)
-        index = next((index for index, turn in enumerate(turns) if turn[2] == said), None)
-        if index is None or turns[index][0] not in setups:
+        # One checkpoint's text may hold another's, so a turn with the request's hash goes first.
+        sent = hashlib.sha256(request.raw).digest()
+        alike = [
+            id for id, turn in turns.items() if hashes.get(id, sent) == sent and turn[2] == said
+        ]
+        turn_id = max(alike, key=hashes.__contains__, default=None)
+        if turn_id is None or turns[turn_id][0] not in setups:
             yield f"all is explained: no turn of its own has the request of {len(said)} messages"
             continue
-        setup_hash, baseline, _ = turns.pop(index)
+        setup_hash, baseline, _ = turns.pop(turn_id)
         setup = pb.RequestSetup.FromString(setups[setup_hash])
         offered = [tool["function"]["parameters"] for tool in request.body.get("tools", [])]
         stored = [json.loads(tool.parameters) for tool in setup.tools]
