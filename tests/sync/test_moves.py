@@ -303,3 +303,24 @@ async def test_the_old_owners_subagents_stop_with_it(laptop, cloud, chat, model)
     await finished(cloud.syncing.steal(chat.id, "laptop"))
     assert (await laptop.sessions.wait(child.session_id)).status == pb.STATUS_INTERRUPTED
     await chat.through(cloud.sessions).settled()
+
+
+@pytest.mark.parametrize("how", ["steal", "push"])
+async def test_a_move_sends_again_the_staged_content_that_a_crash_has_lost(
+    laptop, cloud, chat, how
+):
+    chat.script("hello")
+    await chat.run()
+    # Postgres empties this table in a crash. Here it loses just the first piece.
+    cloud.cluster.sql("""
+        create sequence pieces;
+        create function lose_one() returns trigger language plpgsql as
+            $$ begin return case when nextval('pieces') > 1 then new end; end $$;
+        create trigger lose_one before insert on staged_piece
+            for each row execute function lose_one()
+    """)
+    try:
+        assert (await finished(move(how, laptop, cloud, chat.id))).workspace == "cloud"
+        assert cloud.cluster.sql("select last_value > 1 from pieces") == [(True,)]
+    finally:
+        cloud.cluster.sql("drop function lose_one cascade; drop sequence pieces")

@@ -13,7 +13,7 @@ from tenure.core.following import SILENCE_S
 from tenure.core.formats import FORMAT
 from tenure.hosting.config_files import ConfigFile
 from tenure.sync.owners import DeletedOriginals
-from tenure.sync.sides import Here, Peer, Side, absorb
+from tenure.sync.sides import OUT_OF_STEP, Here, Peer, Side, absorb
 
 FIRST_PAUSE_S = 0.1
 MAX_PAUSE_S = 10
@@ -25,8 +25,6 @@ DELETED = pb.Failure(
     reason=pb.ERROR_REASON_SESSION_NOT_FOUND,
     message="its owner has deleted it; `tenure rm` deletes the copy here",
 )
-# A new stream, from what is here now, mends these.
-OUT_OF_STEP = (pb.ERROR_REASON_SEQUENCE_GAP, pb.ERROR_REASON_CONTENT_NOT_FOUND)
 
 log = logging.getLogger(__name__)
 

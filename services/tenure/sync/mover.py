@@ -16,9 +16,10 @@ from tenure.core.formats import FIRST_FORMAT, check_format
 from tenure.core.moves import diverged
 from tenure.faults import fault_point
 from tenure.rpc import is_transient
-from tenure.sync.sides import Here, Side, absorb
+from tenure.sync.sides import OUT_OF_STEP, Here, Side, absorb
 
 REPORT_EVERY_S = 0.5
+COPY_ATTEMPTS = 4
 CUT_SHORT = "it is unknown whether the session has moved, or runs at all: run the move again"
 
 
@@ -121,6 +122,16 @@ class Move:
         return not now.copy and now.arrival_seq == seen.arrival_seq
 
     async def _copy(self, source: Side, target: Side) -> None:
+        """Begin again from what the target holds, if that has changed under the copying."""
+        for _ in range(COPY_ATTEMPTS - 1):
+            try:
+                return await self._copy_once(source, target)
+            except TenureError as error:
+                if error.reason not in OUT_OF_STEP:
+                    raise
+        return await self._copy_once(source, target)
+
+    async def _copy_once(self, source: Side, target: Side) -> None:
         there = await target.locate(self._id)
         held, leaving = there.session, (await source.locate(self._id)).session
         # From the last event that both have, so that another log with this id is noticed.

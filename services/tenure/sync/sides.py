@@ -28,6 +28,9 @@ from tenure.v1.sync_service_pb2_grpc import SyncServiceStub
 
 LOCATE_S = 10
 CALL_S = 300
+# The receiver no longer holds what the sender took it to, as when a crash of its database has
+# emptied the staged content. Sending again from where it now stands mends that.
+OUT_OF_STEP = (pb.ERROR_REASON_SEQUENCE_GAP, pb.ERROR_REASON_CONTENT_NOT_FOUND)
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
