@@ -313,6 +313,7 @@ async def test_a_move_sends_again_the_staged_content_that_a_crash_has_lost(
     await chat.run()
     # Postgres empties this table in a crash. Here it loses just the first piece.
     cloud.cluster.sql("""
+        delete from staged_piece;  -- Earlier tests have staged the same content.
         create sequence pieces;
         create function lose_one() returns trigger language plpgsql as
             $$ begin return case when nextval('pieces') > 1 then new end; end $$;
